@@ -51,7 +51,7 @@ class CudaKernel:
 
     def compile(self, arch: int) -> Binary:
         files = {_CONFIG_HEADER: self._config_header()}
-        for path in (self.path, "types.cuh"):
+        for path in (self.path, "common/types.cuh"):
             _add_with_includes(path, files)
         options = (*_OPTIONS, f"--gpu-architecture=sm_{arch}")
         name = PurePosixPath(self.path).stem
@@ -67,7 +67,7 @@ class CudaKernel:
     def _config_header(self) -> str:
         constants = (("kThreads", self.threads), *self.constants)
         lines = [_definition(name, value) for name, value in constants]
-        return "\n".join(["#pragma once", '#include "types.cuh"', *lines, ""])
+        return "\n".join(["#pragma once", '#include "common/types.cuh"', *lines, ""])
 
 
 @cache

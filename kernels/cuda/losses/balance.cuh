@@ -1,14 +1,15 @@
 // What the kernels of fused_moe_aux_loss share.
 #pragma once
 
-#include "losses/block.cuh"
-#include "losses/numbers.cuh"
+#include "common/block.cuh"
+#include "common/numbers.cuh"
+#include "common/vector.cuh"
 
-// factor / total^2, or 0 for no tokens. Without `total`, the factor already holds it.
+// factor / token_total^2, or 0 for no tokens. Without a token total, the factor already holds it.
 template <class Total>
-DEVICE float balance_scale(const Total* total, float factor) {
-  if (total == nullptr) return factor;
-  const float tokens = to_float(*total);
+DEVICE float balance_scale(const Total* token_total, float factor) {
+  if (token_total == nullptr) return factor;
+  const float tokens = to_float(*token_total);
   return tokens == 0.0f ? 0.0f : factor / tokens / tokens;
 }
 

@@ -1,5 +1,5 @@
 // Adds up balance_sum's parts in a fixed order, scales, and rounds once.
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "losses/balance.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)

@@ -1,5 +1,5 @@
 // Each block's part of sum(probs[row, column] * counts[column]).
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "losses/balance.cuh"
 
 constexpr int kLoadsInFlight = 4;
@@ -18,18 +18,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   float column_sums[kVector] = {};
 #pragma unroll 1
   for (i64 first = strip.first_row; first < rows; first += kLoadsInFlight * strip.row_step) {
-    Word<kVector, Prob> words[kLoadsInFlight] = {};
+    PackedVector<Prob, kVector> vectors[kLoadsInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const i64 row = first + i * strip.row_step;
-      if (row < rows) words[i] = load_word<kVector>(probs + row * columns + strip.column);
+      if (row < rows) vectors[i] = load_vector<kVector>(probs + row * columns + strip.column);
     }
 #pragma unroll
-    for (const auto& word : words) {
-      float values[kVector];
-      unpack_floats<kVector, Prob>(word, values);
+    for (const auto& vector : vectors) {
+      const auto values = vector.unpack();
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) column_sums[i] += values[i];
+      for (int i = 0; i < kVector; ++i) column_sums[i] += values.at[i];
     }
   }
 

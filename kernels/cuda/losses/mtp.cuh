@@ -1,8 +1,8 @@
 // What the MTP loss's forward and backward share.
 #pragma once
 
-#include "losses/block.cuh"
-#include "losses/numbers.cuh"
+#include "common/block.cuh"
+#include "common/numbers.cuh"
 
 // A negative count stands for malformed document boundaries.
 DEVICE float divisor_of(i64 count) { return count < 0 ? not_a_number() : at_least_one(count); }

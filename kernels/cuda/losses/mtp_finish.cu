@@ -1,5 +1,5 @@
 // Adds up mtp_sum's parts in a fixed order: each depth's mean, and the loss.
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "losses/mtp.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)

@@ -1,7 +1,7 @@
 // Packs each label with its mask bit, so that one collective carries both. Also checks the
 // document boundaries, and starts the counts: at 0, or at -1 if the boundaries are malformed.
-#include "losses/block.cuh"
-#include "losses/numbers.cuh"
+#include "common/block.cuh"
+#include "common/numbers.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     mtp_pack(const Label* __restrict__ labels, i64 label_row_stride, i64 label_stride,

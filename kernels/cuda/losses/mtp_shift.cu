@@ -1,14 +1,15 @@
 // The targets of every depth. One thread takes each token of the whole group, and counts what it
 // finds ahead of it; those whose token is this rank's also write it out.
-#include "losses/block.cuh"
+#include "common/block.cuh"
 
 struct Document {
   i64 start, end;
 };
 
 // The boundaries are known to be well formed, or there are none.
-DEVICE Document document_at(i64 position, const Boundary* boundaries, i64 documents, i64 total) {
-  Document found = {0, total};
+DEVICE Document document_at(i64 position, const Boundary* boundaries, i64 documents,
+                            i64 global_length) {
+  Document found = {0, global_length};
   for (i64 low = 0, high = documents; high - low > 1;) {
     const i64 middle = (low + high) / 2, boundary = boundaries[middle];
     if (boundary <= position) {
@@ -20,16 +21,17 @@ DEVICE Document document_at(i64 position, const Boundary* boundaries, i64 docume
   return found;
 }
 
-struct Place {
+struct RankAndColumn {
   i64 rank, column;
 };
 
-DEVICE Place place_of(i64 position, Document document, i64 length, i64 ranks) {
+DEVICE RankAndColumn locate(i64 position, Document document, i64 length, i64 ranks) {
   if constexpr (!kZigzag) return {position / length, position % length};
   const i64 chunk_length = (document.end - document.start) / (2 * ranks);
   const i64 chunk = (position - document.start) / chunk_length;
   const i64 column = document.start / ranks + (position - document.start) % chunk_length;
-  return chunk < ranks ? Place{chunk, column} : Place{2 * ranks - 1 - chunk, column + chunk_length};
+  return chunk < ranks ? RankAndColumn{chunk, column}
+                       : RankAndColumn{2 * ranks - 1 - chunk, column + chunk_length};
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
@@ -37,18 +39,19 @@ extern "C" __global__ void __launch_bounds__(kThreads)
               i64 rows, i64 length, const Boundary* __restrict__ boundaries, i64 documents,
               const int* __restrict__ malformed, i64 rank, i64 ranks, i64 depth, Label* labels,
               bool* mask, u64* counts) {
-  const i64 total = ranks * length;
-  const i64 row = grid_thread() / total, position = grid_thread() % total;
+  const i64 global_length = ranks * length;
+  const i64 row = grid_thread() / global_length, position = grid_thread() % global_length;
   // With malformed boundaries, a row is one document, so that every output is still written.
   const bool is_sound = *malformed == 0;
-  const Document document = document_at(position, boundaries, is_sound ? documents : 0, total);
-  const Place home = place_of(position, document, length, ranks);
+  const Document document =
+      document_at(position, boundaries, is_sound ? documents : 0, global_length);
+  const RankAndColumn home = locate(position, document, length, ranks);
 
 #pragma unroll 1
   for (i64 shift = 0; shift <= depth; ++shift) {
     i64 word = 0;
     if (is_sound && row < rows && position + shift < document.end) {
-      const Place source = place_of(position + shift, document, length, ranks);
+      const RankAndColumn source = locate(position + shift, document, length, ranks);
       word = words[(source.rank * rows + row) * length + source.column];
     }
     if (shift > 0 && row < rows && home.rank == rank) {

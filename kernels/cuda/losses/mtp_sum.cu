@@ -1,5 +1,5 @@
 // Each block's part of the masked sum of one depth's losses. The grid is [parts, depth].
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "losses/mtp.cuh"
 
 // Where each depth's losses start, in elements from the first: they may be separate tensors.

@@ -1,8 +1,8 @@
 // Turns router_tally's parts into the losses, the counts and the backward's weights. Each block
 // takes 32 experts, and the block that ends last adds up the blocks' shares in a fixed order.
-#include "dependent_launch.cuh"
-#include "losses/block.cuh"
-#include "losses/numbers.cuh"
+#include "common/block.cuh"
+#include "common/dependent_launch.cuh"
+#include "common/numbers.cuh"
 
 static_assert(kExperts <= kWarpSize * kWarpSize, "one warp sums the shares");
 

@@ -4,8 +4,9 @@
 // same bits wherever it sits in whichever batch. The whole warp must call what reduces a row.
 #pragma once
 
-#include "losses/block.cuh"
-#include "losses/numbers.cuh"
+#include "common/block.cuh"
+#include "common/numbers.cuh"
+#include "common/vector.cuh"
 
 constexpr int kPerLane = ceil_div(kExperts / kVector, kLanes) * kVector;
 constexpr int kBlockRows = kThreads / kLanes;

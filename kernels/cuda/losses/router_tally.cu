@@ -1,6 +1,6 @@
 // The router's forward pass over the logits. Each block writes one part: its tokens' count and
 // score sum for each expert, how many were valid, and the sum of their squared logsumexp.
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "losses/router_scores.cuh"
 #include "losses/router_topk.cuh"
 

@@ -20,8 +20,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     __syncthreads();
 #pragma unroll 1
     for (int slot = threadIdx.x; slot <= kExperts; slot += kThreads) {
-      u64* const total = slot < kExperts ? &counts[held_id * kExperts + slot] : &lengths[held_id];
-      if (held[slot] != 0) atomicAdd(total, held[slot]);
+      u64* const counter = slot < kExperts ? &counts[held_id * kExperts + slot] : &lengths[held_id];
+      if (held[slot] != 0) atomicAdd(counter, held[slot]);
       held[slot] = 0;
     }
     __syncthreads();
@@ -36,12 +36,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
     const bool in_range = 0 <= id && id < sequences;
     const bool is_counter = is_valid && leads_row();
-    const auto count = [&](int slot, u64* total) {
+    const auto count = [&](int slot, u64* counter) {
       if (!is_counter || !in_range) return;
       if (id == held_id) {
         atomicAdd(&held[slot], 1);
       } else {
-        atomicAdd(total, 1);
+        atomicAdd(counter, 1);
       }
     };
     for_each_top_expert(x, topk,

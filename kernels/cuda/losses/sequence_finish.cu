@@ -1,7 +1,7 @@
 // Turns the per-sequence counts and sequence_weigh's sums into the losses and backward weights.
-#include "dependent_launch.cuh"
-#include "losses/block.cuh"
-#include "losses/numbers.cuh"
+#include "common/block.cuh"
+#include "common/dependent_launch.cuh"
+#include "common/numbers.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     sequence_finish(const i64* counts, i64 sequences, const float* sums, i64 parts, i64 topk,

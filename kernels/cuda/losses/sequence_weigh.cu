@@ -1,6 +1,6 @@
 // The second pass of the per-sequence losses: weighs each token's scores by its sequence's counts.
 // Summing by token, and not by sequence, is what lets ids come in any order without float atomics.
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "losses/router_scores.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)

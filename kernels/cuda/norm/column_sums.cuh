@@ -1,8 +1,8 @@
 // Sums chunks down their columns, across the threads of a block, in a fixed order.
 #pragma once
 
+#include "common/warp.cuh"
 #include "norm/chunk.cuh"
-#include "warp.cuh"
 
 // The block's threads lie in lines of kLineThreads, and each holds kCount interleaved chunks.
 template <int kLineThreads, int kCount>

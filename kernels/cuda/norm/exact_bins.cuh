@@ -1,12 +1,12 @@
 // Adds fp32 terms exactly, as integers. pytriton_ops/norm/exact/digits.py describes the format.
 #pragma once
 
+#include "common/types.cuh"
 #include "config.cuh"
-#include "types.cuh"
 
 constexpr int kDigitBits = 16;
 constexpr int kBins = 256 / kDigitBits;
-constexpr int kRisesPlane = kBins + 1, kFallsPlane = kBins + 2;
+constexpr int kPlusInfPlane = kBins + 1, kMinusInfPlane = kBins + 2;
 
 // The top four bits of the exponent.
 DEVICE u32 bin_of(float term) { return __float_as_uint(term) >> 27 & (kBins - 1); }
@@ -20,12 +20,12 @@ DEVICE u64 units_of(float term) {
 
 // Whether any term was +inf, or -inf. A NaN is both.
 struct NonFinite {
-  bool rises = false, falls = false;
+  bool has_plus_inf = false, has_minus_inf = false;
 
   DEVICE void note(float term) {
     const float infinity = __int_as_float(0x7f800000);
-    rises |= !(term < infinity);
-    falls |= !(term > -infinity);
+    has_plus_inf |= !(term < infinity);
+    has_minus_inf |= !(term > -infinity);
   }
 };
 
@@ -38,8 +38,8 @@ struct ExactColumn {
   }
 
   DEVICE void flush(const NonFinite& seen) const {
-    add(kRisesPlane, seen.rises);
-    add(kFallsPlane, seen.falls);
+    add(kPlusInfPlane, seen.has_plus_inf);
+    add(kMinusInfPlane, seen.has_minus_inf);
   }
 
   // A bin's low bits go to its own digit, and the rest to the next.

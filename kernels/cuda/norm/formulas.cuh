@@ -3,8 +3,8 @@
 
 #include "norm/chunk.cuh"
 
-DEVICE Packed<Weight> load_weight(const Weight* weight, Place place) {
-  return load<kWeightAlignment>(weight, place.only_if(kHasWeight));
+DEVICE Packed<Weight> load_weight(const Weight* weight, ChunkPosition position) {
+  return load<kWeightAlignment>(weight, position.only_if(kHasWeight));
 }
 
 DEVICE Floats gamma_of(const Packed<Weight>& weight) {
@@ -32,14 +32,14 @@ DEVICE Floats operator+(Floats a, const Floats& b) {
   return a;
 }
 
-// xhat = x * rstd, as it meets the weight.
-DEVICE Floats as_weighted(const Floats& xhat) {
+// With `round_before_weight`, xhat = x * rstd is rounded to x's dtype before the weight meets it.
+DEVICE Floats rounded_if_asked(const Floats& xhat) {
   return kRoundBeforeWeight ? rounded_to<Normalized>(xhat) : xhat;
 }
 
 // dweight += dy * xhat
 DEVICE void accumulate_dweight(Floats& dweight, const Floats& dy, const Floats& xhat) {
-  const Floats weighted = as_weighted(xhat);
+  const Floats rounded = rounded_if_asked(xhat);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) dweight.at[i] = fmaf(dy.at[i], weighted.at[i], dweight.at[i]);
+  for (int i = 0; i < kChunk; ++i) dweight.at[i] = fmaf(dy.at[i], rounded.at[i], dweight.at[i]);
 }

@@ -49,12 +49,12 @@ struct StagedRows {
     if constexpr (kIsStaged) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const Place place = own_chunk(chunk).only_if(is_live);
+        const ChunkPosition position = own_chunk(chunk).only_if(is_live);
 #pragma unroll
         for (int offset = 0; offset < kChunkBytes; offset += kPiece) {
           const int element = offset / sizeof(T);
-          copy_async<kPiece>(address(part, chunk, offset), row + place.column + element,
-                             place.has(element));
+          copy_async<kPiece>(address(part, chunk, offset), row + position.column + element,
+                             position.has(element));
         }
       }
     }

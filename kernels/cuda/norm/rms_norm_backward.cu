@@ -2,7 +2,7 @@
 //
 // One persistent block per SM walks over tiles of kTeams rows. Each thread owns the same columns in
 // every row, so the weight gradient accumulates in its registers.
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "norm/column_sums.cuh"
 #include "norm/gradients.cuh"
 #include "norm/ring.cuh"

@@ -43,11 +43,11 @@ DEVICE void sum_strip(const Inputs& in, int strip, DWeight* dweight) {
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       const i64 row = first + i * kLines;
-      const Place place{column, column < kHidden && row < in.shape.rows};
+      const ChunkPosition position{column, column < kHidden && row < in.shape.rows};
       const RowIndex index(row, in.shape);
-      dy[i] = load<kDyAlignment>(in.dy[index], place);
-      x[i] = load<kXAlignment>(in.x[index], place);
-      rstd[i] = place.exists ? in.rstd[row] : 0;
+      dy[i] = load<kDyAlignment>(in.dy[index], position);
+      x[i] = load<kXAlignment>(in.x[index], position);
+      rstd[i] = position.exists ? in.rstd[row] : 0;
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
@@ -69,10 +69,10 @@ DEVICE Slab load_slab(const Inputs& in, const RowIndex& index, float rstd, int s
   Packed<Weight> weight[kChunks];
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
-    const Place place = own_chunk(slab * kChunks + i);
-    dy[i] = load<kDyAlignment>(in.dy[index], place);
-    x[i] = load<kXAlignment>(in.x[index], place);
-    weight[i] = load_weight(in.weight, place);
+    const ChunkPosition position = own_chunk(slab * kChunks + i);
+    dy[i] = load<kDyAlignment>(in.dy[index], position);
+    x[i] = load<kXAlignment>(in.x[index], position);
+    weight[i] = load_weight(in.weight, position);
   }
   Slab result;
 #pragma unroll

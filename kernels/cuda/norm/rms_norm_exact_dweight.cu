@@ -35,12 +35,12 @@ struct Tile {
   alignas(16) Packed<T> chunks[kTileRows][kThreads];
 
   DEVICE void request(const T* tensor, const Strides& strides, const Shape& shape, i64 first,
-                      Place place) {
+                      ChunkPosition position) {
     const int live_rows = min(max(shape.rows - first, i64{0}), i64{kTileRows});
     const T* row = RowIndex(first, shape).in(tensor, strides);
 #pragma unroll
     for (int i = 0; i < kTileRows; ++i) {
-      request_chunk(chunks[i][threadIdx.x], row, place.only_if(i < live_rows));
+      request_chunk(chunks[i][threadIdx.x], row, position.only_if(i < live_rows));
       row = kLevels == 1 ? row + strides.levels[0]
                          : RowIndex(first + i + 1, shape).in(tensor, strides);
     }
@@ -52,15 +52,15 @@ struct Tile {
     return chunk.unpack();
   }
 
-  static DEVICE void request_chunk(Packed<T>& chunk, const T* row, Place place) {
+  static DEVICE void request_chunk(Packed<T>& chunk, const T* row, ChunkPosition position) {
     if constexpr (kPiece < 4) {  // too narrow for cp.async
-      chunk = load<kAlignment>(row, place);
+      chunk = load<kAlignment>(row, position);
     } else {
 #pragma unroll
       for (int offset = 0; offset < kBytes; offset += kPiece) {
         const int element = offset / sizeof(T);
-        copy_async<kPiece>(chunk.words + offset / 4, row + place.column + element,
-                           place.has(element));
+        copy_async<kPiece>(chunk.words + offset / 4, row + position.column + element,
+                           position.has(element));
       }
     }
   }
@@ -118,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     Floats terms[kTileRows];
 #pragma unroll
     for (int i = 0; i < kTileRows; ++i) {
-      terms[i] = tiles.dy.read(i) * as_weighted(tiles.x.read(i) * __shfl_sync(kAllLanes, rstds, i));
+      terms[i] =
+          tiles.dy.read(i) * rounded_if_asked(tiles.x.read(i) * __shfl_sync(kAllLanes, rstds, i));
     }
 #pragma unroll
     for (const Floats& row : terms) add_terms(bins, seen, row);

@@ -1,7 +1,7 @@
 // Sums the backward's partial weight gradients, in a fixed order.
 //
 // A block takes 32 columns, one for each lane, and its warps share the partial rows.
-#include "dependent_launch.cuh"
+#include "common/dependent_launch.cuh"
 #include "norm/weight_gradient.cuh"
 
 constexpr int kWarps = kThreads / kWarpSize;

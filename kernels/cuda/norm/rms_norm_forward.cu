@@ -15,9 +15,9 @@ DEVICE Slab load_slab(const Input* x_row, const Residual* residual_row, int slab
   Packed<Residual> residual[kChunks];
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
-    const Place place = own_chunk(slab * kChunks + i);
-    x[i] = load<kXAlignment>(x_row, place);
-    residual[i] = load<kResidualAlignment>(residual_row, place.only_if(kHasResidual));
+    const ChunkPosition position = own_chunk(slab * kChunks + i);
+    x[i] = load<kXAlignment>(x_row, position);
+    residual[i] = load<kResidualAlignment>(residual_row, position.only_if(kHasResidual));
   }
   Slab result;
 #pragma unroll
@@ -76,9 +76,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
       weights[i] = load_weight(weight, own_chunk(slab * kChunks + i));
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const Place place = own_chunk(slab * kChunks + i);
-      if constexpr (kStoresSum) store(sum_out + row * kHidden, place, held.h[i]);
-      store(y + row * kHidden, place, as_weighted(held.h[i] * rstd) * gamma_of(weights[i]));
+      const ChunkPosition position = own_chunk(slab * kChunks + i);
+      if constexpr (kStoresSum) store(sum_out + row * kHidden, position, held.h[i]);
+      store(y + row * kHidden, position, rounded_if_asked(held.h[i] * rstd) * gamma_of(weights[i]));
     }
   }
 }

@@ -1,8 +1,8 @@
 // Finds a row in tensors with up to three leading dimensions, each tensor with its own strides.
 #pragma once
 
+#include "common/types.cuh"
 #include "config.cuh"
-#include "types.cuh"
 
 // Division by a multiplication, with constants from the host.
 struct Divisor {

@@ -5,8 +5,8 @@
 // A thread holds kChunks chunks at a time; a row too wide for that takes kSlabs such rounds.
 #pragma once
 
+#include "common/warp.cuh"
 #include "norm/chunk.cuh"
-#include "warp.cuh"
 
 constexpr int kTeams = kThreads / kRowThreads;
 constexpr int kTeamWarps = ceil_div(kRowThreads, kWarpSize);
@@ -20,7 +20,7 @@ static_assert(kSlabs * kChunks * kTeamColumns >= kHidden);
 DEVICE int team() { return kTeams == 1 ? 0 : threadIdx.x / kRowThreads; }
 
 // This thread's chunk number `index`. Where that is a constant, most bounds checks fold away.
-DEVICE Place own_chunk(int index) {
+DEVICE ChunkPosition own_chunk(int index) {
   const int rank = kTeams == 1 ? threadIdx.x : threadIdx.x % kRowThreads;
   const int column = index * kTeamColumns + rank * kChunk;
   return {column, (index + 1) * kTeamColumns <= kHidden || column < kHidden};

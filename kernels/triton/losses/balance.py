@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from .common import block_start, grid_size
+from ..common.block import block_start, grid_size
 
 
 @triton.jit
-def balance_scale(total: "tl.tensor | None", factor: tl.tensor) -> tl.tensor:
-    """factor / total^2, or 0 for no tokens. Without `total`, the factor already holds it."""
-    if total is not None:
-        tokens = tl.load(total).to(tl.float32)
+def balance_scale(token_total: "tl.tensor | None", factor: tl.tensor) -> tl.tensor:
+    """factor / token_total^2, or 0 for no tokens. If it is None, the factor already holds it."""
+    if token_total is not None:
+        tokens = tl.load(token_total).to(tl.float32)
         factor = tl.where(tokens == 0, 0.0, factor / tokens / tokens)
     return factor
 

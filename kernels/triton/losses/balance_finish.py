@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..dependent_launch import wait_for_previous_kernel
+from ..common.block import sum_of
+from ..common.dependent_launch import wait_for_previous_kernel
 from .balance import balance_scale
-from .common import sum_of
 
 
 @triton.jit

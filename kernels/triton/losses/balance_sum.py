@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..dependent_launch import launch_dependents
+from ..common.dependent_launch import launch_dependents
 from .balance import row_start, strips
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import at_least_one
+from ..common.numbers import at_least_one
 
 
 @triton.jit

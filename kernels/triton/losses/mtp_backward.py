@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import block_start, grid_size
+from ..common.block import block_start, grid_size
 from .mtp import divisor_of, factor_with
 
 

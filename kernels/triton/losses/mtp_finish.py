@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..dependent_launch import wait_for_previous_kernel
-from .common import sum_of
+from ..common.block import sum_of
+from ..common.dependent_launch import wait_for_previous_kernel
 from .mtp import divisor_of, factor_with
 
 
@@ -24,8 +24,8 @@ def mtp_finish(
     wait_for_previous_kernel(WAIT)
     sum_of_means = 0.0
     for depth in range(depths):
-        total = sum_of(sums + depth * parts, parts, 1, tl.float32, THREADS)
-        mean = total / divisor_of(tl.load(counts + depth))
+        depth_sum = sum_of(sums + depth * parts, parts, 1, tl.float32, THREADS)
+        mean = depth_sum / divisor_of(tl.load(counts + depth))
         tl.store(means + depth, mean)
         sum_of_means += mean
     tl.store(loss, factor_with(main_count, factor) * sum_of_means)

@@ -4,7 +4,7 @@ document boundaries, and starts the counts: at 0, or at -1 if the boundaries are
 import triton
 import triton.language as tl
 
-from .common import block_start
+from ..common.block import block_start
 
 
 @triton.jit

@@ -4,16 +4,19 @@ finds ahead of it; those whose token is this rank's also write it out."""
 import triton
 import triton.language as tl
 
-from .common import block_start
+from ..common.block import block_start
 
 
 @triton.jit
 def document_at(
-    position: tl.tensor, boundaries: "tl.tensor | None", documents: tl.tensor, total: tl.tensor
+    position: tl.tensor,
+    boundaries: "tl.tensor | None",
+    documents: tl.tensor,
+    global_length: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Its start and end. The boundaries are known to be well formed, or there are none."""
     start = tl.zeros_like(position)
-    end = start + total
+    end = start + global_length
     if boundaries is not None:
         low, high = start, start + documents
         candidates = documents
@@ -28,7 +31,7 @@ def document_at(
 
 
 @triton.jit
-def place_of(
+def locate(
     position: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -65,16 +68,16 @@ def mtp_shift(
     THREADS: tl.constexpr,
     ZIGZAG: tl.constexpr,
 ) -> None:
-    total = ranks * length
+    global_length = ranks * length
     token = block_start(THREADS) + tl.arange(0, THREADS)
-    row, position = token // total, token % total
+    row, position = token // global_length, token % global_length
     # With malformed boundaries, a row is one document, so that every output is still written.
     is_sound = tl.load(malformed) == 0
-    start, end = document_at(position, boundaries, tl.where(is_sound, documents, 0), total)
-    home_rank, home_column = place_of(position, start, end, length, ranks, ZIGZAG)
+    start, end = document_at(position, boundaries, tl.where(is_sound, documents, 0), global_length)
+    home_rank, home_column = locate(position, start, end, length, ranks, ZIGZAG)
 
     for shift in range(depth + 1):
-        source_rank, source_column = place_of(position + shift, start, end, length, ranks, ZIGZAG)
+        source_rank, source_column = locate(position + shift, start, end, length, ranks, ZIGZAG)
         source = (source_rank * rows + row) * length + source_column
         word = tl.load(words + source, is_sound & (row < rows) & (position + shift < end), other=0)
         target = ((shift - 1) * rows + row) * length + home_column

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..dependent_launch import launch_dependents
-from .common import block_start, grid_size
+from ..common.block import block_start, grid_size
+from ..common.dependent_launch import launch_dependents
 
 
 @triton.jit
@@ -25,10 +25,10 @@ def mtp_sum(
         losses += tl.where(depth == i, offsets[i], 0)
 
     SIZE: tl.constexpr = 4 * THREADS
-    total = tl.zeros([SIZE], tl.float32)
+    lane_sums = tl.zeros([SIZE], tl.float32)
     for first in range(block_start(SIZE), tokens, grid_size(SIZE)):
         token = first + tl.arange(0, SIZE)
         loss = tl.load(losses + token, token < tokens).to(tl.float32)
         is_valid = tl.load(mask + depth * tokens + token, token < tokens, other=0) != 0
-        total += tl.where(is_valid, loss, 0.0)
-    tl.store(sums + depth * tl.num_programs(0) + tl.program_id(0), tl.sum(total))
+        lane_sums += tl.where(is_valid, loss, 0.0)
+    tl.store(sums + depth * tl.num_programs(0) + tl.program_id(0), tl.sum(lane_sums))

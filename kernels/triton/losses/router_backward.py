@@ -6,7 +6,7 @@ aux: score * slope * (weight - sum(score * weight))      z: factor * logsumexp *
 import triton
 import triton.language as tl
 
-from .common import block_start, grid_size
+from ..common.block import block_start, grid_size
 from .router_rows import load_logits, scores_of, tile_rows, tile_width, valid_tokens
 
 

@@ -4,8 +4,9 @@ takes 32 experts, and the block that ends last adds up the blocks' shares in a f
 import triton
 import triton.language as tl
 
-from ..dependent_launch import wait_for_previous_kernel
-from .common import at_least_one, sum_of
+from ..common.block import sum_of
+from ..common.dependent_launch import wait_for_previous_kernel
+from ..common.numbers import at_least_one
 from .router_rows import tile_width
 
 COLUMNS = tl.constexpr(32)

@@ -40,8 +40,8 @@ def load_logits(
 @triton.jit
 def softmax_and_logsumexp(x: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     unscaled = tl.exp(x - largest)
-    total = tl.sum(unscaled, 1, keep_dims=True)
-    return unscaled * (1.0 / total), largest + tl.log(total)
+    denominator = tl.sum(unscaled, 1, keep_dims=True)
+    return unscaled * (1.0 / denominator), largest + tl.log(denominator)
 
 
 @triton.jit

@@ -4,8 +4,8 @@ score sum for each expert, how many were valid, and the sum of their squared log
 import triton
 import triton.language as tl
 
-from ..dependent_launch import launch_dependents
-from .common import block_start, grid_size
+from ..common.block import block_start, grid_size
+from ..common.dependent_launch import launch_dependents
 from .router_rows import is_top_expert, load_logits, scores_of, tile_rows, tile_width, valid_tokens
 
 

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from ..dependent_launch import wait_for_previous_kernel
-from .common import at_least_one, block_start, grid_size, sum_of
+from ..common.block import block_start, grid_size, sum_of
+from ..common.dependent_launch import wait_for_previous_kernel
+from ..common.numbers import at_least_one
 
 
 @triton.jit

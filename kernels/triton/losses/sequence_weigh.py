@@ -4,8 +4,9 @@ Summing by token, and not by sequence, is what lets ids come in any order withou
 import triton
 import triton.language as tl
 
-from ..dependent_launch import launch_dependents
-from .common import at_least_one, block_start, grid_size
+from ..common.block import block_start, grid_size
+from ..common.dependent_launch import launch_dependents
+from ..common.numbers import at_least_one
 from .router_rows import load_logits, scores_of, tile_rows, tile_width, valid_tokens
 
 

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from pytriton_ops.kernels.triton.dependent_launch import launch_dependents
-from pytriton_ops.kernels.triton.norm.tiles import (
-    as_weighted,
+from ..common.dependent_launch import launch_dependents
+from .tiles import (
     load_dy_and_xhat,
     load_gamma,
     load_rstd,
+    rounded_if_asked,
     write_dx,
 )
 
@@ -58,7 +58,7 @@ def rms_norm_backward(
 
         # The weight gradient, and the terms of mean(dxhat * xhat).
         gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, HIDDEN, LEVELS)
-        first_sums = tl.fma(gradient, as_weighted(xhat, x, ROUND_BEFORE_WEIGHT), first_sums)
+        first_sums = tl.fma(gradient, rounded_if_asked(xhat, x, ROUND_BEFORE_WEIGHT), first_sums)
         if HIDDEN <= COLUMNS:
             dxhat = gradient * gamma
         else:
@@ -66,7 +66,9 @@ def rms_norm_backward(
         dot = tl.sum(dxhat * xhat, 1)
         if HIDDEN > COLUMNS:
             gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, second, shape, HIDDEN, LEVELS)
-            second_sums = tl.fma(gradient, as_weighted(xhat, x, ROUND_BEFORE_WEIGHT), second_sums)
+            second_sums = tl.fma(
+                gradient, rounded_if_asked(xhat, x, ROUND_BEFORE_WEIGHT), second_sums
+            )
             dxhat = gradient * load_gamma(weight, second, HIDDEN, ZERO_CENTERED)
             dot += tl.sum(dxhat * xhat, 1)
 

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from pytriton_ops.kernels.triton.norm.tiles import (
-    as_weighted,
+from .tiles import (
     load_dy_and_xhat,
     load_gamma,
     load_rstd,
+    rounded_if_asked,
     write_dweight,
     write_dx,
 )
@@ -54,7 +54,7 @@ def rms_norm_backward_split(
                 lines = first + tl.arange(0, STRIP_ROWS)
                 scale = load_rstd(rstds, lines, shape)
                 a, b = load_dy_and_xhat(inputs, scale, lines, strip, shape, HIDDEN, LEVELS)
-                sums = tl.fma(a, as_weighted(b, x, ROUND_BEFORE_WEIGHT), sums)
+                sums = tl.fma(a, rounded_if_asked(b, x, ROUND_BEFORE_WEIGHT), sums)
             write_dweight(dweight, tl.sum(sums, 0), strip, HIDDEN, ACCUMULATES)
 
     elif dx is not None:

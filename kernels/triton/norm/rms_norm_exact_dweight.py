@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from pytriton_ops.kernels.triton.norm.tiles import as_weighted, load_dy_and_xhat, load_rstd
+from .tiles import load_dy_and_xhat, load_rstd, rounded_if_asked
 
 DIGIT_BITS = tl.constexpr(16)
 BINS = tl.constexpr(16)
@@ -64,25 +64,25 @@ def rms_norm_exact_dweight(
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     planes = tl.arange(0, BINS)[:, None]
     sums = tl.zeros((BINS, COLUMNS), tl.int64)
-    rises, falls = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
+    has_plus_inf, has_minus_inf = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
 
     for first in range(tl.program_id(1) * ROWS, shape[0], tl.num_programs(1) * ROWS):
         rows = first + tl.arange(0, ROWS)
         rstd = load_rstd(rstds, rows, shape)
         gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, HIDDEN, LEVELS)
-        terms = gradient * as_weighted(xhat, x, ROUND_BEFORE_WEIGHT)
+        terms = gradient * rounded_if_asked(xhat, x, ROUND_BEFORE_WEIGHT)
         bins, units = _binned(terms)
         occurring = tl.reduce(tl.reduce(tl.where(terms == 0, 0, 1 << bins), 0, _either), 0, _either)
 
         # Only the last bin can hold a term that is not finite. A NaN is both infinities.
         if occurring >> (BINS - 1):
-            rises |= tl.max(tl.where(terms < float("inf"), 0, 1), 0)
-            falls |= tl.max(tl.where(terms > float("-inf"), 0, 1), 0)
+            has_plus_inf |= tl.max(tl.where(terms < float("inf"), 0, 1), 0)
+            has_minus_inf |= tl.max(tl.where(terms > float("-inf"), 0, 1), 0)
 
         while occurring != 0:
             index = libdevice.ffs(occurring) - 1
-            total = tl.sum(tl.where(bins == index, units, 0), 0)
-            sums = tl.where(planes == index, sums + total[None, :], sums)
+            bin_sums = tl.sum(tl.where(bins == index, units, 0), 0)
+            sums = tl.where(planes == index, sums + bin_sums[None, :], sums)
             occurring &= occurring - 1
 
     # A bin's low bits go to its own digit, and the rest to the next.
@@ -92,5 +92,5 @@ def rms_norm_exact_dweight(
         _add(state, plane, carry + (whole & ((1 << DIGIT_BITS) - 1)), columns, HIDDEN)
         carry = whole >> DIGIT_BITS
     _add(state, BINS, carry, columns, HIDDEN)
-    _add(state, BINS + 1, rises, columns, HIDDEN)
-    _add(state, BINS + 2, falls, columns, HIDDEN)
+    _add(state, BINS + 1, has_plus_inf, columns, HIDDEN)
+    _add(state, BINS + 2, has_minus_inf, columns, HIDDEN)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from pytriton_ops.kernels.triton.dependent_launch import wait_for_previous_kernel
-from pytriton_ops.kernels.triton.norm.tiles import write_dweight
+from ..common.dependent_launch import wait_for_previous_kernel
+from .tiles import write_dweight
 
 
 @triton.jit

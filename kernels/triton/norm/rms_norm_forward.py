@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pytriton_ops.kernels.triton.norm.tiles import as_weighted, load_gamma, load_tile, store_tile
+from .tiles import load_gamma, load_tile, rounded_if_asked, store_tile
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def rms_norm_forward(
         if HIDDEN > COLUMNS:
             h = _load_sum(inputs, sum_out, rows, columns, shape, HIDDEN, LEVELS)
             gamma = load_gamma(weight, columns, HIDDEN, ZERO_CENTERED)
-        xhat = as_weighted(
+        xhat = rounded_if_asked(
             h * rstd[:, None], x if sum_out is None else sum_out, ROUND_BEFORE_WEIGHT
         )
         if sum_out is not None:

@@ -72,10 +72,10 @@ def load_gamma(
 
 
 @triton.jit
-def as_weighted(
+def rounded_if_asked(
     xhat: tl.tensor, normalized: tl.tensor, ROUND_BEFORE_WEIGHT: tl.constexpr
 ) -> tl.tensor:
-    """xhat as it meets the weight. `normalized` points to what was normalised."""
+    """With ROUND_BEFORE_WEIGHT, xhat is rounded to the dtype that `normalized` points to."""
     if ROUND_BEFORE_WEIGHT:
         xhat = xhat.to(normalized.dtype.element_ty).to(tl.float32)
     return xhat

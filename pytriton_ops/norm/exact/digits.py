@@ -42,8 +42,9 @@ def rounded(state: Tensor) -> Tensor:
     is_negative = both[-1, 0] < 0
     magnitude = _nearest_float(torch.where(is_negative, both[:, 1], both[:, 0]))
     finite = torch.where(is_negative, -magnitude, magnitude)
-    rises, falls = state[DIGITS:] != 0
-    return torch.where(rises | falls, (rises.float() - falls.float()) * torch.inf, finite)
+    has_plus_inf, has_minus_inf = state[DIGITS:] != 0
+    not_finite = (has_plus_inf.float() - has_minus_inf.float()) * torch.inf  # NaN if both
+    return torch.where(has_plus_inf | has_minus_inf, not_finite, finite)
 
 
 def _binned(terms: Tensor) -> Tensor:
@@ -58,10 +59,12 @@ def _binned(terms: Tensor) -> Tensor:
 
 def _carried(digits: Tensor) -> Tensor:
     """The same number with one more digit, in which all but the last lie in [0, 2^16)."""
-    totals = [digits[0]]
+    with_carries = [digits[0]]
     for digit in digits[1:]:
-        totals.append(digit + (totals[-1] >> DIGIT_BITS))
-    return torch.cat([torch.stack(totals) & _DIGIT_MASK, totals[-1][None] >> DIGIT_BITS])
+        with_carries.append(digit + (with_carries[-1] >> DIGIT_BITS))
+    return torch.cat(
+        [torch.stack(with_carries) & _DIGIT_MASK, with_carries[-1][None] >> DIGIT_BITS]
+    )
 
 
 def _nearest_float(digits: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 // before it. Older devices keep plain stream order, and these do nothing.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 // Lets the next kernel start. It makes no write visible: only the wait below does.
 DEVICE void launch_dependents() {

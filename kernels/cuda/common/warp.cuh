@@ -1,7 +1,7 @@
 // Sums across the lanes of a warp, in a fixed order. The whole warp must call them.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 constexpr u32 kAllLanes = 0xffffffffu;
 

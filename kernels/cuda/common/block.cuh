@@ -1,8 +1,8 @@
 // Sums across a block, in a fixed order. The whole block must call them, and all get the sum.
 #pragma once
 
+#include "common/warp.cuh"
 #include "config.cuh"
-#include "warp.cuh"
 
 constexpr int kWarps = kThreads / kWarpSize;
 

@@ -1,13 +1,7 @@
-"""Helpers for all the loss kernels."""
+"""Sums across a block, and loops in which the whole grid strides over one range."""
 
 import triton
 import triton.language as tl
-
-
-@triton.jit
-def at_least_one(count: tl.tensor) -> tl.tensor:
-    """A count as a denominator. Where it is zero so is the numerator, and so the quotient."""
-    return tl.maximum(count, 1).to(tl.float32)
 
 
 @triton.jit

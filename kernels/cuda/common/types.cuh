@@ -25,7 +25,13 @@ constexpr bool kSameType<A, A> = true;
 constexpr int kWarpSize = 32;
 
 constexpr __device__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr __device__ int smaller(int a, int b) { return a < b ? a : b; }
 
+DEVICE float to_float(bool value) { return value; }
+DEVICE float to_float(u8 value) { return value; }
+DEVICE float to_float(int value) { return value; }
+DEVICE float to_float(i64 value) { return value; }
+DEVICE float to_float(double value) { return value; }
 DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }
 DEVICE float to_float(f16 value) {
