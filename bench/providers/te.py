@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench import te_library, te_losses
 from bench.cases import TOPK, Case
 from bench.inputs import AUX_COEFF, EPS, Z_COEFF
 from bench.providers import Unavailable
 from bench.providers.implementation import Implementation, Outputs, require_real_gpu
+from tests.oracles import te_library, te_losses
 
 
 def build(_variant: None, case: Case, sm_margin: int) -> Implementation:

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from bench import te_library, te_losses
 from pytriton_ops import fused_moe_aux_loss
 from tests.losses.reference import assert_close, random_integers, random_logits
+from tests.oracles import te_library, te_losses
 from tests.support.device import SIMULATED
 
 

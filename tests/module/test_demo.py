@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from bench import te_library
 from examples import demo
 from tests.module.running import norm_launches
+from tests.oracles import te_library
 from tests.support.device import SIMULATED, record
 
 

@@ -5,7 +5,7 @@ import importlib.util
 
 import pytest
 
-from bench import te_library
+from tests.oracles import te_library
 
 
 def import_te():
