@@ -38,11 +38,11 @@ format: $(VENV)/.installed
 # The kernel tests on the oldest supported torch, Triton and, where it is installed, Python.
 test-torch211: $(OLDEST_VENV)/.installed $(OLDEST_VENV)/te-core/.installed
 	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
-		tests/runtime tests/norm tests/compose tests/exact tests/losses $(ARGS)
+		tests/runtime tests/norm tests/losses tests/released $(ARGS)
 
 # The tests that need TE's torch modules, whose binding takes about 20 minutes to build.
 test-te: setup $(VENV)/te-full/.installed
-	PYTHONPATH=$(VENV)/te-full $(PY) -m pytest tests/te_modules $(ARGS)
+	PYTHONPATH=$(VENV)/te-full $(PY) -m pytest tests/system/te_modules $(ARGS)
 
 # What takes too long for CI: eight ranks, loss curves, the largest tensors and the GPU script.
 test-long: setup

@@ -1,5 +1,6 @@
 """Fused RMSNorm, MoE router-loss and MTP kernels in CUDA and Triton, as autograd functions."""
 
+from pytriton_ops import moved
 from pytriton_ops.losses import (
     LossScale,
     MtpLoss,
@@ -14,11 +15,13 @@ from pytriton_ops.losses import (
     router_losses,
     sequence_ids_from_cu_seqlens,
 )
+from pytriton_ops.nn.exact_grads import finish_exact_weight_grads
+from pytriton_ops.nn.replace import ReplacementReport, replace_rmsnorm
+from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.norm.exact.exact_sum import ExactSum
-from pytriton_ops.norm.exact.model import finish_exact_weight_grads
 from pytriton_ops.norm.functional import add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
-from pytriton_ops.norm.module import RMSNorm
-from pytriton_ops.norm.replace import ReplacementReport, replace_rmsnorm
+
+moved.keep_old_paths()
 
 __version__ = "0.1.0"
 

@@ -10,6 +10,7 @@ from pytriton_ops.norm import dispatch, ops
 from pytriton_ops.norm.gradient_sink import GradientSink
 from pytriton_ops.norm.problem import Gradients, Options, Wanted
 from pytriton_ops.runtime import backward_pass
+from pytriton_ops.runtime.live_tensors import keep_by_reference
 
 Into = Tensor | GradientSink | None
 
@@ -147,22 +148,10 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     options = Options(*fields)
     _, rstd, total = output
     if into is not None:
-        _exempt_from_version_check(into)
+        keep_by_reference(into)
     ctx.stores_sum = ops.stores_sum(x, residual, options)
     ctx.mark_non_differentiable(*([rstd] if ctx.stores_sum else [rstd, total]))
     _save(ctx, x, residual, weight, total if ctx.stores_sum else None, rstd, into, options)
-
-
-def _exempt_from_version_check(buffer: Tensor) -> None:
-    """A compiled graph saves the buffer, and other microbatches add to it before its backward.
-
-    This is the mark that the compiler itself gives to tensors that are kept on `ctx`.
-    """
-    from torch.fx.experimental import proxy_tensor
-
-    if proxy_tensor.get_proxy_mode() is not None:
-        for proxy in proxy_tensor._get_proxies(buffer):
-            proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 
 def _operator_backward(ctx: Any, dy: Tensor | None, _drstd: None, dtotal: Tensor | None) -> Any:

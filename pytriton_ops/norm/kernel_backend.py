@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytriton_ops.norm import cuda_kernels, rules, triton_kernels
+from pytriton_ops.norm import cuda_tiling, rules, triton_tiling
 from pytriton_ops.norm.layout import dense_strides
 from pytriton_ops.norm.plan import Kernels, plan_backward, plan_forward
 from pytriton_ops.norm.problem import (
@@ -21,7 +21,7 @@ from pytriton_ops.norm.problem import (
 from pytriton_ops.runtime.device import Device, describe_device
 from pytriton_ops.runtime.launch import bind
 
-KERNELS: dict[str, Kernels] = {"cuda": cuda_kernels, "triton": triton_kernels}
+KERNELS: dict[str, Kernels] = {"cuda": cuda_tiling, "triton": triton_tiling}
 
 
 def prepare_forward(problem: ForwardProblem, backend: str) -> ForwardCall:

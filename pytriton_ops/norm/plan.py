@@ -1,7 +1,7 @@
 """Launch plans: pure functions from a problem and a device's properties to kernel launches.
 
 The choice of kernels, their grids and their arguments are the same for CUDA and Triton. How each
-is compiled is up to `cuda_kernels` and `triton_kernels`.
+is compiled is up to `cuda_tiling` and `triton_tiling`.
 """
 
 from dataclasses import replace

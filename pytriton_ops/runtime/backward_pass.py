@@ -7,8 +7,10 @@ zero-bubble backward does, may want fewer gradients.
 import torch
 from torch import Tensor
 
+from pytriton_ops.runtime import torch_private
+
 # False under autograd.grad and backward(inputs=...).
-wants_everything = torch.autograd._is_checkpoint_valid
+wants_everything = torch_private.pass_names_no_inputs
 
 
 _last_pass_naming_a_weight = -1
@@ -24,7 +26,7 @@ def may_want_weight(node: torch.autograd.graph.Node) -> bool:
     Learning that a leaf was named costs an exception, which takes longer than the whole backward.
     """
     global _last_pass_naming_a_weight
-    this_pass = torch._C._current_graph_task_id()
+    this_pass = torch_private.current_pass_id()
     answer = None if this_pass == _last_pass_naming_a_weight else _will_run(node)
     if answer is None:
         _last_pass_naming_a_weight = this_pass
@@ -34,14 +36,14 @@ def may_want_weight(node: torch.autograd.graph.Node) -> bool:
 def _will_run(node: torch.autograd.graph.Node) -> bool | None:
     """None for a leaf that autograd.grad was asked for."""
     try:
-        return torch._C._will_engine_execute_node(node)
+        return torch_private.will_run_node(node)
     except RuntimeError:
         return None
 
 
 def running_compiled_node() -> torch.autograd.graph.Node | None:
     """The node of a compiled region, if its backward is what is running."""
-    node = torch._C._current_autograd_node()
+    node = torch_private.current_node()
     return node if node is not None and node.name() == "CompiledFunctionBackward" else None
 
 

@@ -1,8 +1,8 @@
 """The Megatron layout matrix on eight ranks, and along a loss curve."""
 
-from tests.layouts import megatron_matrix as matrix
-from tests.layouts.megatron_case import Case
-from tests.layouts.test_megatron import FULL_RECOMPUTE, MOE_MTP, SHARDED_OPTIMIZER, UNEVEN
+from tests.system.layouts import megatron_matrix as matrix
+from tests.system.layouts.megatron_case import Case
+from tests.system.layouts.test_megatron import FULL_RECOMPUTE, MOE_MTP, SHARDED_OPTIMIZER, UNEVEN
 
 pytestmark = matrix.needs_megatron
 

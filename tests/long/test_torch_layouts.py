@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.layouts import torch_reference
-from tests.layouts.torch_case import Case
-from tests.layouts.torch_matrix import TOLERANCE, assert_matches_reference, errors, run_cases
+from tests.system.layouts import torch_reference
+from tests.system.layouts.torch_case import Case
+from tests.system.layouts.torch_matrix import TOLERANCE, assert_matches_reference, errors, run_cases
 
 pytestmark = pytest.mark.simulator  # gloo cannot send from the memory of a real GPU
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.torchtitan.running import assert_same_training, run
-from tests.torchtitan.test_trainer import FUSED, LLAMA, PP, QWEN, TP
+from tests.integrations.torchtitan.running import assert_same_training, run
+from tests.integrations.torchtitan.test_trainer import FUSED, LLAMA, PP, QWEN, TP
 
 
 @pytest.mark.simulator  # gloo cannot send from the memory of a real GPU

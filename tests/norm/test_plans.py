@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytriton_ops.norm.cuda_kernels import Team
+from pytriton_ops.norm.cuda_tiling import Team
 from pytriton_ops.norm.layout import RowLayout
 from pytriton_ops.norm.problem import Options, Problem
 from pytriton_ops.norm.rules import RULES

@@ -13,8 +13,8 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import nn
 
-from pytriton_ops.norm.exact.model import finish_exact_weight_grads
-from pytriton_ops.norm.module import RMSNorm
+from pytriton_ops.nn.exact_grads import finish_exact_weight_grads
+from pytriton_ops.nn.rms_norm import RMSNorm
 
 
 def followed_by_exact_sums(reduce_over_tp: Callable[..., None]) -> Callable[..., None]:

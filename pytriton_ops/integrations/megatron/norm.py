@@ -6,7 +6,7 @@ import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from pytriton_ops.integrations.megatron.patching import is_patched
-from pytriton_ops.norm.module import RMSNorm
+from pytriton_ops.nn.rms_norm import RMSNorm
 
 
 class MegatronRMSNorm(RMSNorm):

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from pytriton_ops.runtime import torch_private
 
 
 def device_for_loss_scales(output: Any) -> torch.device:
@@ -12,7 +13,7 @@ def device_for_loss_scales(output: Any) -> torch.device:
     The scales go where the losses are. A host tensor in the output, such as a list of lengths,
     says nothing about that.
     """
-    for leaf in pytree.tree_leaves(output):
+    for leaf in torch_private.tree_leaves(output):
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
             return leaf.device
     return torch.device("cuda", torch.cuda.current_device())

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pytriton_ops.losses.packing import Sharding
-from pytriton_ops.losses.running_counts import RunningCounts
+from pytriton_ops.losses.router.running_counts import RunningCounts
 
 SCORE_FUNCTIONS = ("softmax", "sigmoid", "sqrtsoftplus")  # kernels number them in this order
 

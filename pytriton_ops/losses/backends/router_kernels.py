@@ -17,7 +17,7 @@ from pytriton_ops.losses.backends.launching import (
     launch,
 )
 from pytriton_ops.losses.backends.tensors import dense, dtype_of, floats_beside, in_vectors
-from pytriton_ops.losses.running_counts import RunningCounts
+from pytriton_ops.losses.router.running_counts import RunningCounts
 
 _BACKWARD_WAVES = 8  # it writes no parts, so short blocks cost nothing and even out the tail
 

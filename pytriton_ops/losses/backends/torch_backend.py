@@ -13,7 +13,7 @@ from pytriton_ops.losses.backends.interface import (
     gather_rows,
 )
 from pytriton_ops.losses.packing import Sharding, is_malformed
-from pytriton_ops.losses.running_counts import RunningCounts
+from pytriton_ops.losses.router.running_counts import RunningCounts
 
 
 class TorchBackend:

@@ -1,0 +1,1 @@
+"""The balance loss from scores and counts that the caller already has."""

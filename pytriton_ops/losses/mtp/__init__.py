@@ -1,0 +1,1 @@
+"""The targets and the loss of multi-token prediction (MTP)."""

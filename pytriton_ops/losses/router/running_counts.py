@@ -1,0 +1,34 @@
+"""Decides whether a forward pass adds to the running counts, so that a microbatch adds once.
+
+Reentrant checkpointing (Megatron's too) runs first without gradients and then with them: the
+second pass adds. Non-reentrant checkpointing has gradients on in both: the first pass adds.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from pytriton_ops.runtime import backward_pass, torch_private
+
+
+class RunningCounts(NamedTuple):
+    counts: torch.Tensor
+    lacks_this_batch: bool  # the loss uses `counts` plus this batch's
+    update: bool  # and that sum is stored
+
+
+def running_counts_for_this_pass(
+    counts: torch.Tensor | None, grad_enabled: bool
+) -> RunningCounts | None:
+    if counts is None:
+        return None
+    is_first_pass = not in_non_reentrant_recompute()
+    return RunningCounts(counts, is_first_pass, update=is_first_pass and grad_enabled)
+
+
+def in_non_reentrant_recompute() -> bool:
+    """Torch has no query for this, so it is told by names, and tests hold them to it."""
+    if backward_pass.running_compiled_node() is not None:
+        return True  # a checkpoint inside a compiled region
+    hooks = torch_private.innermost_saved_tensor_hooks(True)
+    return hooks is not None and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")

@@ -1,0 +1,77 @@
+"""Which modules are worth probing, and which cannot be replaced whatever they compute."""
+
+import inspect
+
+from torch import Tensor, nn
+
+from pytriton_ops.nn.replace.convention import Unsuitable
+from pytriton_ops.norm.checks import MAX_HIDDEN
+
+_OTHER_NORMS = (
+    nn.LayerNorm,
+    nn.GroupNorm,
+    nn.LocalResponseNorm,
+    nn.modules.batchnorm._NormBase,
+)
+
+
+def may_be_rms_norm(module: nn.Module) -> bool:
+    """Names only choose whom to probe, and generously: T5's RMSNorm is called a LayerNorm."""
+    names = " ".join(kind.__name__ for kind in type(module).__mro__).lower().replace("_", "")
+    if "rmsnorm" in names:
+        return True
+    return "norm" in names and not isinstance(module, _OTHER_NORMS) and not _extras(module)
+
+
+def check_is_plain(module: nn.Module) -> None:
+    """A replacement takes one tensor, and holds a weight at most."""
+    arguments = forward_arguments(module)
+    if "gated" in type(module).__name__.lower() or any("gate" in name for name in arguments):
+        raise Unsuitable("it is gated")
+    if len(arguments) != 1:
+        raise Unsuitable(f"its forward takes ({', '.join(arguments)}), and not just one tensor")
+    if extras := _extras(module):
+        raise Unsuitable(f"it holds more than a weight Parameter: {', '.join(extras)}")
+
+
+def check_is_unpatched(module: nn.Module) -> None:
+    if "forward" in vars(module) and not wrapped_forwards(module):
+        raise Unsuitable("its forward has been patched")
+
+
+def wrapped_forwards(module: nn.Module) -> list[str]:
+    """The attributes in which a wrapper, such as Accelerate's hook, keeps the class's forward."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if inspect.ismethod(value)
+        and value.__self__ is module
+        and value.__func__ is type(module).forward
+    ]
+
+
+def forward_arguments(module: nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def normalized_shape(module: nn.Module) -> tuple[int, ...]:
+    """Empty for a module with no weight that takes the last dimension, whatever its size."""
+    declared = getattr(module, "normalized_shape", ())
+    declared = tuple(declared) if isinstance(declared, tuple | list) else ()
+    weight = module._parameters.get("weight")
+    if weight is None:
+        return declared
+    shape = tuple(weight.shape)
+    # No probe of the weight's shape could show what a size of 1 is broadcast over.
+    if not shape or not 1 <= weight.numel() <= MAX_HIDDEN or (1 in shape and shape != declared):
+        raise Unsuitable(f"its weight has shape {shape}, which need not be that of a row")
+    return shape
+
+
+def _extras(module: nn.Module) -> list[str]:
+    parameters = [name for name, _ in module.named_parameters(recurse=False) if name != "weight"]
+    buffers = [name for name, _ in module.named_buffers(recurse=False)]
+    children = [name for name, _ in module.named_children()]
+    tensors = [name for name, value in vars(module).items() if isinstance(value, Tensor)]
+    has_state = type(module).get_extra_state is not nn.Module.get_extra_state
+    return [*parameters, *buffers, *children, *tensors, *(["_extra_state"] if has_state else [])]

@@ -1,0 +1,262 @@
+"""The RMSNorm module, a drop-in for Transformer Engine's."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pytriton_ops.nn import te_arguments
+from pytriton_ops.nn.exact_grads import exact_sum_of
+from pytriton_ops.nn.main_grad import main_grad_of
+from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
+from pytriton_ops.norm.checks import check_is_tensor, check_options
+from pytriton_ops.norm.functional import normalize
+from pytriton_ops.norm.gradient_sink import GradientSink
+from pytriton_ops.norm.problem import Options
+
+_EXTRA_STATE = "_extra_state"
+
+
+class RMSNorm(nn.Module):
+    """y = x / sqrt(mean(x²) + eps) * weight, with the arguments and defaults of `te.RMSNorm`.
+
+    Args:
+        normalized_shape: The last dimensions of the input, over which the mean runs.
+        eps: 0 or more.
+        sequence_parallel: Copied to `weight.sequence_parallel`, which Megatron reads.
+        params_dtype: TE's old name for `dtype`.
+        zero_centered_gamma: Multiply by 1 + weight, and start the weight at 0.
+        hidden_size: TE's old name for `normalized_shape`.
+        device: By default the current GPU, if there is one.
+        dtype: The weight's; by default torch's default dtype.
+        sm_margin: How many SMs the backward leaves free: an int, or a dict by stage.
+        elementwise_affine: False gives a norm without a weight.
+        round_before_weight: Round to the input's dtype before the weight is applied, as Llama does.
+        output_dtype: "te" (the autocast dtype, else the weight's), "input", "promoted" (that of
+            input * weight) or "torch" (that of `torch.nn.RMSNorm`).
+        returns_residual: Return (y, x), and add x's second gradient inside the backward kernel.
+        extra_state: Whether the state dict has TE's empty `_extra_state`. Loading never needs it.
+        fuse_wgrad_accumulation: Add the weight's gradient straight to an fp32 `weight.main_grad`.
+        exact_weight_grad: Sum the weight's gradient exactly, the same for any split of the rows.
+        backend: "cuda", "triton" or "torch". By default `PYTRITON_OPS_BACKEND`, else the best.
+    """
+
+    weight: Any  # a Parameter, or None
+
+    def __init__(
+        self,
+        normalized_shape: Iterable[int] | int | None = None,
+        eps: float = 1e-5,
+        sequence_parallel: bool | None = None,
+        params_dtype: torch.dtype | None = None,
+        zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        *,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        sm_margin: int | Mapping[str, int] = 0,
+        elementwise_affine: bool = True,
+        round_before_weight: bool = False,
+        output_dtype: str = "te",
+        returns_residual: bool = False,
+        extra_state: bool = True,
+        fuse_wgrad_accumulation: bool = False,
+        exact_weight_grad: bool = False,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        shape = te_arguments.read_shape(normalized_shape, hidden_size)
+        dtype = te_arguments.read_dtype(dtype, params_dtype)
+        device = te_arguments.default_device() if device is None else torch.device(device)
+        check_options(Options(eps, zero_centered_gamma, round_before_weight, backend=backend))
+        if sequence_parallel not in (None, False, True):
+            raise TypeError(
+                f"sequence_parallel is {sequence_parallel!r}; expected True, False or None"
+            )
+        if output_dtype not in OUTPUT_DTYPES:
+            raise ValueError(
+                f"output_dtype is {output_dtype!r}; expected one of {list(OUTPUT_DTYPES)}"
+            )
+        if zero_centered_gamma and not elementwise_affine:
+            raise ValueError(
+                "zero_centered_gamma is True but elementwise_affine is False; expected a weight"
+            )
+
+        self.normalized_shape = shape
+        self.eps = eps
+        self.sequence_parallel = sequence_parallel
+        self.zero_centered_gamma = zero_centered_gamma
+        self.elementwise_affine = elementwise_affine
+        self.round_before_weight = round_before_weight
+        self.output_dtype = output_dtype
+        self.returns_residual = returns_residual
+        self.extra_state = extra_state
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.exact_weight_grad = exact_weight_grad
+        self.backend = backend
+        self._sm_margins = te_arguments.read_sm_margins(sm_margin)
+        self._init_is_deferred = device.type == "meta"
+        weight = self._new_weight(dtype, device) if elementwise_affine else None
+        self.register_parameter("weight", weight)
+
+    def forward(self, input: Tensor) -> Any:
+        """y, or (y, input) with `returns_residual`."""
+        if not isinstance(input, Tensor):
+            check_is_tensor(input=input)
+        # Module.__getattr__ is slow, but a parametrised weight is found only there.
+        weight: Tensor | None = self._parameters.get("weight")
+        if weight is None and (weight := self.weight) is None:
+            return self._without_weight(input)
+        if self._init_is_deferred and weight.is_meta and not input.is_meta:
+            weight = self._materialize(input.device)
+        return self._normalize(input, weight)
+
+    def _normalize(self, x: Tensor, weight: Tensor | None) -> Any:
+        options = Options(
+            self.eps,
+            self.zero_centered_gamma,
+            self.round_before_weight,
+            OUTPUT_DTYPES[self.output_dtype](x, weight),
+            None,
+            # The forward's blocks are short-lived, so they hold no SM back from communication.
+            self._sm_margins["backward"],
+            self.backend,
+        )
+        has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
+        sink = self._gradient_sink(weight) if has_sink else None
+        return normalize(x, None, weight, sink, options, self.returns_residual)
+
+    def _gradient_sink(self, weight: Tensor | None) -> GradientSink | None:
+        if weight is None or not weight.requires_grad:
+            return None
+        return exact_sum_of(self) if self.exact_weight_grad else main_grad_of(weight)
+
+    def _without_weight(self, x: Tensor) -> Any:
+        shape = self.normalized_shape
+        if x.shape[x.dim() - len(shape) :] != shape:
+            raise ValueError(
+                f"input has shape {tuple(x.shape)}; expected it to end in normalized_shape, {shape}"
+            )
+        if len(shape) <= 1:  # replace_rmsnorm leaves it empty for a norm that took any width
+            return self._normalize(x, None)
+        # With no weight to give the shape, the functions take the mean over one dimension.
+        results = self._normalize(x.flatten(-len(shape)), None)
+        if self.returns_residual:
+            return tuple(result.unflatten(-1, shape) for result in results)
+        return results.unflatten(-1, shape)
+
+    def reset_parameters(self, defer_init: bool | None = None) -> None:
+        """Sets the weight to 1, or 0 if zero-centred. One on the meta device is made anew."""
+        if defer_init is not None:
+            te_arguments.warn_deprecated("defer_init", 'device="meta"')
+        if defer_init or self.weight is None:
+            return
+        if self.weight.is_meta:
+            self._materialize(te_arguments.default_device())
+        else:
+            nn.init.constant_(self.weight, self._initial_value)
+        if self.sequence_parallel is not None:
+            self.weight.sequence_parallel = self.sequence_parallel
+
+    @property
+    def _initial_value(self) -> float:
+        return 0.0 if self.zero_centered_gamma else 1.0
+
+    def _new_weight(self, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+        values = torch.full(self.normalized_shape, self._initial_value, dtype=dtype, device=device)
+        return nn.Parameter(values)
+
+    def _materialize(self, device: torch.device) -> Tensor:
+        with torch.inference_mode(False):  # the first forward may be an evaluation
+            values = torch.full_like(self.weight, self._initial_value, device=device)
+            self.weight = nn.Parameter(values, self.weight.requires_grad)
+        return self.weight
+
+    def extra_repr(self) -> str:
+        usual = {
+            "zero_centered_gamma": False,
+            "elementwise_affine": True,
+            "round_before_weight": False,
+            "output_dtype": "te",
+            "returns_residual": False,
+            "fuse_wgrad_accumulation": False,
+            "exact_weight_grad": False,
+            "backend": None,
+        }
+        changed = [name for name, value in usual.items() if getattr(self, name) != value]
+        settings = [f"{name}={getattr(self, name)!r}" for name in ["eps", *changed]]
+        return ", ".join([str(self.normalized_shape), *settings])
+
+    # Checkpoints.
+
+    def get_extra_state(self) -> Tensor:
+        """What TE writes for a norm. Its other modules keep their FP8 state here."""
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Any) -> None:
+        """A norm has none to restore."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not self.extra_state:
+            destination.pop(prefix + _EXTRA_STATE, None)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        with self._changing_weight():
+            super()._load_from_state_dict(
+                {prefix + _EXTRA_STATE: None, **state_dict}, prefix, *rest
+            )
+
+    # Every way in which torch makes a new Parameter drops its attributes. A lost flag would leave
+    # the gradient unsummed over tensor-parallel ranks, with no error.
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        with self._changing_weight():
+            super().register_parameter(name, param)
+        exact_sum_of(self)  # made ahead of the forward, where it would break a compiled graph
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        with self._changing_weight():
+            super()._apply(fn, recurse)
+        exact_sum_of(self)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_weight_flag": self._sequence_parallel_flag()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._flag_weight(self.__dict__.pop("_weight_flag", None))
+
+    @contextmanager
+    def _changing_weight(self) -> Iterator[None]:
+        flag = self._sequence_parallel_flag()
+        yield
+        self._flag_weight(flag)
+        weight: Tensor | None = self._parameters.get("weight")
+        if weight is not None and not weight.is_meta:
+            self._init_is_deferred = False  # if it returns to meta, its values are not ours to make
+
+    def _sequence_parallel_flag(self) -> bool | None:
+        return getattr(self._parameters.get("weight"), "sequence_parallel", self.sequence_parallel)
+
+    def _flag_weight(self, flag: bool | None) -> None:
+        weight: Any = self._parameters.get("weight")
+        if flag is not None and weight is not None:
+            weight.sequence_parallel = flag
+
+    # The rest of TE's interface.
+
+    fwd_rmsnorm_sm_margin = te_arguments.deprecated_margin("fwd_rmsnorm_sm_margin", "forward")
+    bwd_rmsnorm_sm_margin = te_arguments.deprecated_margin("bwd_rmsnorm_sm_margin", "backward")
+    inf_rmsnorm_sm_margin = te_arguments.deprecated_margin("inf_rmsnorm_sm_margin", "inference")
+
+    def fast_setattr(self, name: str, value: Any) -> None:
+        """Sets an attribute that is no parameter, buffer or module."""
+        self.__dict__[name] = value
+
+    def reset_rms_norm_parameters(self) -> None:
+        te_arguments.warn_deprecated("reset_rms_norm_parameters", "reset_parameters")
+        self.reset_parameters()

@@ -1,0 +1,65 @@
+"""Every private name of torch's that the package uses.
+
+A torch that lacks one still imports the package. The name then stands for a public route where
+there is one, and otherwise for a function that says what is missing.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+
+def _find(name: str, instead: Any = None) -> Any:
+    def missing(*_arguments: Any, **_keywords: Any) -> NoReturn:
+        raise RuntimeError(
+            f"pytriton_ops needs {name} here, and torch {torch.__version__} lacks it"
+        )
+
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return missing if instead is None else instead
+
+
+def _on_first_use(name: str) -> Callable[..., Any]:
+    """For a name whose module is slow to import."""
+    return lambda *arguments, **keywords: _find(name)(*arguments, **keywords)
+
+
+def _empty_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+def _zero_each(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.zero_()
+
+
+# Quicker forms of public functions, for what every call does.
+current_device = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _find(
+    "torch:_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+empty_on_current_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda", _empty_on_gpu)
+any_autocast_may_be_on = _find("torch:_C._is_any_autocast_enabled", lambda: True)
+zero_each = _find("torch:_foreach_zero_", _zero_each)
+
+# What is watching this call. If torch cannot say, the call goes through its operator.
+dispatch_mode_count = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
+has_kernel_for = _find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
+proxies_of = _on_first_use("torch.fx.experimental.proxy_tensor:_get_proxies")
+
+# The running backward pass.
+pass_names_no_inputs = _find("torch:autograd._is_checkpoint_valid")
+current_pass_id = _find("torch:_C._current_graph_task_id")
+current_node = _find("torch:_C._current_autograd_node")
+will_run_node = _find("torch:_C._will_engine_execute_node")
+innermost_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
+
+group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
+tree_flatten = _find("torch.utils._pytree:tree_flatten")
+tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")

@@ -1,0 +1,159 @@
+import math
+
+import pytest
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from pytriton_ops.integrations.megatron import patch
+from tests.integrations.megatron.heads import run_heads
+from tests.integrations.megatron.support import HIDDEN, VOCAB, tiny_config
+from tests.support.accuracy import FP32_NOISE, relative_rms_error
+from tests.support.device import record
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+
+def batch(rows=2):
+    generator = torch.Generator().manual_seed(1)
+    labels = torch.randint(VOCAB, (rows, 16), generator=generator)
+    return labels.cuda(), (torch.rand(rows, 16, generator=generator) > 0.25).float().cuda()
+
+
+def pack(boundaries, padded=None):
+    boundaries, padded = (
+        None if values is None else torch.tensor(values, dtype=torch.int32, device="cuda")
+        for values in (boundaries, padded)
+    )
+    return PackedSeqParams("thd", boundaries, boundaries, padded, padded)
+
+
+def plain():
+    return *batch(), {}
+
+
+def no_mask():
+    return batch()[0], None, {}
+
+
+def no_labels():
+    tokens, mask = batch()
+    return None, mask, {"input_ids": tokens}
+
+
+def input_mask():
+    return *batch(), {"mtp_input_mask": batch()[0] % 5 != 0}
+
+
+def no_labels_and_an_input_mask():
+    return None, batch()[1], no_labels()[2] | input_mask()[2]
+
+
+def pack_that_ends_early():
+    return *batch(1), {"packed_seq_params": pack([0, 5, 11])}
+
+
+def padded_pack():
+    labels, mask = batch(1)
+    mask[:, 5:8] = mask[:, 14:] = 0
+    return labels, mask, {"packed_seq_params": pack([0, 5, 11], [0, 8, 16])}
+
+
+def hybrid_model_arguments():
+    main = torch.ones(16, 2, HIDDEN, device="cuda", requires_grad=True)
+    return *batch(), {"main_hidden_states": main, "scale_logits_fn": lambda logits: logits / 3}
+
+
+def evaluation():
+    return *batch(), {"is_training": False}
+
+
+def assert_same_as_megatron(ours, theirs):
+    assert ours.logged == pytest.approx(theirs.logged, rel=FP32_NOISE)
+    assert relative_rms_error(ours.states_grad, theirs.states_grad) < FP32_NOISE
+    if theirs.weight_grad is None:
+        assert ours.weight_grad is None
+    else:
+        assert relative_rms_error(ours.weight_grad, theirs.weight_grad) < FP32_NOISE
+
+
+def compare(inputs, backend=None, **fields):
+    config = tiny_config(mtp_num_layers=2, **fields)
+    labels, mask, arguments = inputs()
+    with patch(backend=backend), record() as activity:
+        ours = run_heads(config, labels, mask, **arguments)
+    assert_same_as_megatron(ours, run_heads(config, labels, mask, **arguments))
+    return activity.kernel_names
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        plain,
+        no_mask,
+        no_labels,
+        input_mask,
+        no_labels_and_an_input_mask,
+        pack_that_ends_early,
+        padded_pack,
+        hybrid_model_arguments,
+        evaluation,
+    ],
+)
+def test_gradients_and_logs_are_megatrons(inputs, per_token):
+    assert any("mtp" in name for name in compare(inputs, calculate_per_token_loss=per_token))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"mtp_detach_heads": True},
+        {"mtp_ce_loss_weight": 0.3, "mtp_loss_scaling_factor": 0.7},
+        {"mtp_normalize_loss_by_main_tokens": True, "calculate_per_token_loss": True},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_options_of_the_config(fields, backend):
+    assert any("mtp" in name for name in compare(plain, backend, **fields))
+
+
+def padded_pack_without_a_mask():
+    labels, _, arguments = padded_pack()
+    return labels, None, arguments
+
+
+@pytest.mark.parametrize(
+    ("inputs", "fields", "named"),
+    [
+        (plain, {"mtp_kl_loss_weight": 0.5}, "mtp_kl_loss_weight"),
+        (plain, {"mtp_loss_early_backward": True}, "mtp_loss_early_backward"),
+        (padded_pack_without_a_mask, {}, "no loss_mask"),
+    ],
+)
+def test_says_when_it_leaves_the_loss_to_megatron(inputs, fields, named):
+    with pytest.warns(UserWarning, match=f"not fused with .*{named}"):
+        assert not any("mtp_sum" in name for name in compare(inputs, **fields))
+
+
+def test_a_mask_of_zeros_gives_zeros():
+    labels, mask = batch()
+    with patch():
+        result = run_heads(tiny_config(mtp_num_layers=2), labels, mask * 0)
+    assert not result.states_grad.any()
+    assert result.logged["mtp_1 loss"] == 0
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_weights_in_the_mask_are_never_silently_dropped(per_token):
+    config = tiny_config(mtp_num_layers=2, calculate_per_token_loss=per_token)
+    labels, mask = batch()
+    mask[0, 3] = 0.5
+    with patch():
+        result = run_heads(config, labels, mask)
+    assert math.isnan(result.logged["mtp_1 loss"])
+    assert result.weight_grad.isnan().any()
+    with patch(check=True), pytest.raises(ValueError, match=r"loss_mask\[0, 3\] is 0.5"):
+        run_heads(config, labels, mask)
+    with patch(mtp_loss=False):
+        kept = run_heads(config, labels, mask)
+    assert_same_as_megatron(kept, run_heads(config, labels, mask))

@@ -1,0 +1,97 @@
+"""One tiny model and one global batch, under each of Megatron's layouts that fits four ranks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.accuracy import assert_same_bits
+from tests.system.layouts import megatron_matrix as matrix
+from tests.system.layouts.megatron_case import MICROBATCHES, Case
+
+pytestmark = matrix.needs_megatron
+
+MOE_MTP = {"moe_layers": (0, 1), "mtp": 2}
+UNEVEN = {"batch": "uneven", "per_token": True}
+FULL_RECOMPUTE = (
+    ("recompute_granularity", "full"),
+    ("recompute_method", "uniform"),
+    ("recompute_num_layers", 1),
+)
+NORM_OPTIONS = (
+    ("fused_residual_rmsnorm", True),
+    ("layernorm_zero_centered_gamma", True),
+    ("recompute_granularity", "selective"),
+    ("recompute_modules", ("layernorm",)),
+)
+OVERLAP = (("overlap_grad_reduce", True),)
+SHARDED_OPTIMIZER = (("use_distributed_optimizer", True), *OVERLAP)
+
+EVERYTHING = Case("TP=2 x CP=2, SP, MoE, MTP", tp=2, cp=2, sp=True, grad_scale=1024, **MOE_MTP)
+# These two see the same rows, split among 4 ranks or among 2 ranks and 2 microbatches.
+EXACT_DP4 = Case("exact, DP=4", exact=True, ddp=SHARDED_OPTIMIZER, **UNEVEN)
+EXACT_DP2 = Case("exact, PP=2", pp=2, exact=True, **UNEVEN)
+
+CASES = [
+    # Megatron's own modules, where they are right: these check the reference.
+    Case("stock", cp=2, backend="stock", **MOE_MTP),
+    Case("stock, uneven masks", backend="stock", balance=("aux_loss",), **UNEVEN, **MOE_MTP),
+    Case("TP=1"),
+    Case("TP=2", tp=2, backend="triton"),
+    Case("TP=2, SP", tp=2, sp=True, ddp=OVERLAP),
+    Case("TP=2, SP, bf16", tp=2, sp=True, dtype=torch.bfloat16),
+    Case("TP=2, SP, fused residual, norm recompute", tp=2, sp=True, config=NORM_OPTIONS),
+    Case("CP=2", cp=2, backend="triton", **MOE_MTP),
+    Case("PP=2, MoE and MTP on the second stage only", pp=2, **MOE_MTP),
+    EVERYTHING,
+    Case("uneven masks, empty shards", tp=2, cp=2, sp=True, backend="triton", **UNEVEN, **MOE_MTP),
+    Case("changing lengths", cp=2, batch="ragged", per_token=True, steps=2, **MOE_MTP),
+    Case("packed documents", cp=2, batch="packed", per_token=True, **MOE_MTP),
+    Case("full recompute", cp=2, config=FULL_RECOMPUTE, **MOE_MTP),
+    Case(
+        "EP=2 x PP=2, dict output",
+        ep=2,
+        pp=2,
+        dict_output=True,
+        grad_scale=8,
+        moe_layers=(1, 1),
+        mtp=1,
+    ),
+    Case("exact, TP=2", tp=2, exact=True, backend="triton"),
+    Case("exact, TP=2 x CP=2, SP", tp=2, cp=2, sp=True, exact=True),
+    EXACT_DP4,
+    EXACT_DP2,
+]
+FAULTS = [
+    replace(EVERYTHING, name="MoE scale without the CP size", moe_fault=1 / EVERYTHING.cp),
+    replace(EVERYTHING, name="MTP scale with the CP size twice", mtp_fault=EVERYTHING.cp),
+    replace(EVERYTHING, name="MoE scale without the microbatch count", moe_fault=MICROBATCHES),
+    replace(EVERYTHING, name="MTP scale without the microbatch count", mtp_fault=MICROBATCHES),
+]
+
+
+def test_layouts(subtests):
+    """One test, so that four ranks import Megatron once however pytest's workers share tests."""
+    results = matrix.run_cases(CASES + FAULTS, world_size=4)
+
+    for case in CASES:
+        with subtests.test(case.name):
+            matrix.skip_unless_it_can_run(case)
+            matrix.assert_matches_reference(case, results[case])
+            matrix.assert_kernels_ran(case, results[case])
+
+    for case in FAULTS:
+        with subtests.test(case.name), pytest.raises(AssertionError, match="relative errors over"):
+            matrix.assert_matches_reference(case, results[case])
+
+    with subtests.test("exact norm gradients have the same bits under both splits"):
+        matrix.skip_unless_it_can_run(EXACT_DP2)
+        whole = norm_gradients(results[EXACT_DP4][0])
+        for rank in results[EXACT_DP2]:
+            assert norm_gradients(rank)
+            for place, gradient in norm_gradients(rank).items():
+                assert_same_bits(gradient, whole[place])
+
+
+def norm_gradients(rank):
+    return {place: gradient for place, gradient in rank.gradients.items() if "norm" in place.name}
