@@ -1,8 +1,9 @@
-"""Runs and checks every kernel of both backends in one process, for a sanitizer to watch.
+"""Runs and checks every kernel of the backends named, or of both, for a sanitizer to watch.
 
 Inputs and references are made on the CPU, so that few other kernels run.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -55,5 +56,5 @@ def _check_sequence_loss(backend: str) -> None:
 
 
 if __name__ == "__main__":
-    for name in OURS:
+    for name in sys.argv[1:] or OURS:
         run(name)

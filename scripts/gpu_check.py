@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Does everything on a GPU machine, offline and within a time limit.
 
-It builds the package, runs the tests and compute-sanitizer, sweeps the launch rules and runs the
-benchmark. Run it with a Python that has torch, triton, pip, setuptools, pybind11, pytest,
-pytest-xdist, hypothesis and matplotlib. It changes neither that Python nor any GPU setting.
+It builds the package, checks every kernel's results once and times the main shapes. Then it runs
+the tests beside compute-sanitizer, the whole benchmark and the sweep of the launch rules. Run it
+with a Python that has torch, triton, pip, setuptools, pybind11, pytest, pytest-xdist and
+hypothesis. It changes neither that Python nor any GPU setting.
 """
 
 import argparse
@@ -15,24 +16,30 @@ import signal
 import site
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 import venv
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = ROOT / "build" / "gpu-check"
 PYTHON = str(ENVIRONMENT / "bin" / "python")
-# Each stage ends by this share of the time limit, and passes on what it leaves unused.
-STAGE_ENDS = {"build": 0.15, "tests": 0.32, "sanitizer": 0.32, "sweep": 0.5, "benchmark": 0.98}
+
+# In the order in which they run: what matters most comes first, since time may run short.
+STAGES = ("build", "kernels", "main-shapes", "tests", "sanitizer", "benchmark", "sweep")
+# These would use any amount of time, so each leaves the rest to the stages that follow it.
+SHARE_OF_TIME_LEFT = {"tests": 0.7, "sanitizer": 0.7, "benchmark": 0.7}
+MAIN_SHAPES = ("8192x4096", "8192x7168", "2048x4096")
+MAIN_PROVIDERS = ("cuda", "triton", "torch", "compile")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
-# The kernels' own tests come first, since the limit may cut the rest.
-FIRST_TESTS = ("runtime", "norm", "exact", "losses", "module")
-GRACE_SECONDS = 12  # for a command to write what it has
+MAX_TEST_WORKERS = 12  # each holds a CUDA context, and some start several ranks
+GRACE_SECONDS = 8  # for a command to write what it has
 PASSED, FAILED, CUT_SHORT, NOT_RUN = "passed", "FAILED", "cut short", "not run"
+NOT_INSTALLED = "not installed"  # the one ending besides PASSED that is no failure
 
 
 @dataclass
@@ -40,43 +47,60 @@ class Step:
     name: str
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
+    prints_tables: bool = False
     status: str = NOT_RUN
     note: str = ""
     seconds: float = 0
-    output: str = ""
-    errors: str = ""
+    output: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
-    def run(self, deadline: float) -> None:
+    def run(self, deadline: float, log: IO[str]) -> None:
         start = time.monotonic()
         if start >= deadline:
             self.note = "no time was left"
             return
         print(f"{self.name}: started", flush=True)
-        environment = {**os.environ, "PYTHONUNBUFFERED": "1", **self.environment}
-        with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-            process = subprocess.Popen(
-                self.command,
-                cwd=ROOT,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=errors,
-                start_new_session=True,
-            )
-            try:
-                self.status = FAILED if process.wait(deadline - start) else PASSED
-            except subprocess.TimeoutExpired:
-                self.status = CUT_SHORT
-            finally:
-                stop(process)
-            output.seek(0)
-            errors.seek(0)
-            self.output, self.errors = output.read(), errors.read()
+        log.write(f"[{self.name}] $ {shlex.join(self.command)}\n")
+        process = subprocess.Popen(
+            self.command,
+            cwd=ROOT,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **self.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            start_new_session=True,
+        )
+        readers = [
+            threading.Thread(target=self._copy_lines, args=(*stream, log), daemon=True)
+            for stream in ((process.stdout, self.output), (process.stderr, self.errors))
+        ]
+        for reader in readers:
+            reader.start()
+        try:
+            self.status = FAILED if process.wait(deadline - start) else PASSED
+        except subprocess.TimeoutExpired:
+            self.status = CUT_SHORT
+        finally:
+            stop(process)
+        for reader in readers:
+            reader.join(GRACE_SECONDS)
         self.seconds = time.monotonic() - start
+        if self.status != PASSED or not self.prints_tables:
+            last_lines = self.errors if self.prints_tables else self.output or self.errors
+            self.note = "".join(last_lines[-1:]).strip("= \n")[:100]
         print(f"{self.name}: {self.status} in {self.seconds:.0f} s", flush=True)
 
+    def _copy_lines(self, stream: IO[str], lines: list[str], log: IO[str]) -> None:
+        """Each line is on disk at once, so that a run that is killed keeps its failures."""
+        with stream:
+            for line in stream:
+                lines.append(line)
+                log.write(f"[{self.name}] {line.rstrip()}\n")
+                log.flush()
 
-def stop(process: subprocess.Popen[bytes]) -> None:
+
+def stop(process: subprocess.Popen[str]) -> None:
     """With all that it started, none of which may share the GPU with a later timing."""
     if process.poll() is None:
         process.send_signal(signal.SIGINT)  # pytest then prints its summary
@@ -101,20 +125,24 @@ def make_environment() -> None:
 
 
 class Check:
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, log: IO[str]) -> None:
         self.options = options
-        self.start = time.monotonic()
+        self.log = log
+        self.end = time.monotonic() + 60 * options.minutes - GRACE_SECONDS
         self.steps: list[Step] = []
 
     def run(self) -> None:
-        if self.together(build=[self.build()]):
-            # Neither is timed, so they may share the GPU.
-            self.together(tests=[self.tests()], sanitizer=self.sanitizers())
-            self.together(sweep=[self.measure("sweep", "bench.sweep")])
-            benchmark = self.measure("benchmark", "bench", *shlex.split(self.options.bench_args))
-            self.together(benchmark=[benchmark])
+        if not self.together({"build": [self.build()]}):
+            return
+        self.together({"kernels": self.kernels()})
+        self.together({"main-shapes": [self.main_shapes()]})
+        # Neither is timed, so they may share the GPU.
+        self.together({"tests": [self.tests()], "sanitizer": self.sanitizers()})
+        filters = shlex.split(self.options.bench_args)
+        self.together({"benchmark": [self.measure("benchmark", "bench", *filters)]})
+        self.together({"sweep": [self.measure("sweep", "bench.sweep")]})
 
-    def together(self, **stages: list[Step]) -> bool:
+    def together(self, stages: Mapping[str, list[Step]]) -> bool:
         """Returns whether every step that was asked for passed."""
         chosen = [
             (step, self.deadline(stage))
@@ -124,83 +152,81 @@ class Check:
         ]
         self.steps += [step for step, _ in chosen]
         with ThreadPoolExecutor(max(1, len(chosen))) as threads:
-            for running in [threads.submit(step.run, end) for step, end in chosen if step.command]:
+            started = [threads.submit(s.run, end, self.log) for s, end in chosen if s.command]
+            for running in started:
                 running.result()
+        self.write_summary()
         return all(step.status == PASSED for step, _ in chosen)
 
     def deadline(self, stage: str) -> float:
-        """The stages that were asked for stretch to fill the limit."""
-        last = max(STAGE_ENDS[name] for name in self.options.stage)
-        share = STAGE_ENDS[stage] / last * STAGE_ENDS["benchmark"]
-        return self.start + 60 * self.options.minutes * share
+        later = set(STAGES[STAGES.index(stage) + 1 :]) - {"sanitizer"}  # it runs beside the tests
+        share = SHARE_OF_TIME_LEFT.get(stage, 1) if later & set(self.options.stage) else 1
+        now = time.monotonic()
+        return now + (self.end - now) * share
 
     def build(self) -> Step:
         offline = ["--no-index", "--no-deps", "--no-build-isolation", "--check-build-dependencies"]
         install = ["-m", "pip", "install", *offline, "--ignore-installed", "--editable", "."]
         return Step("build", [PYTHON, *install])
 
+    def every_kernel(self, *backends: str) -> list[str]:
+        simulator = ["-m", "gpusim"] if self.options.rehearse else []
+        return [PYTHON, *simulator, "-m", "bench.every_kernel", *backends]
+
+    def kernels(self) -> list[Step]:
+        return [Step(f"{name} kernels", self.every_kernel(name)) for name in ("cuda", "triton")]
+
+    def main_shapes(self) -> Step:
+        shapes = ["24x512"] if self.options.rehearse else MAIN_SHAPES
+        filters = ["--shape", *shapes, "--provider", *MAIN_PROVIDERS]
+        return self.measure("main-shapes", "bench", *filters, folder="main-shapes")
+
     def tests(self) -> Step:
-        folders = sorted(path.parent.name for path in ROOT.glob("tests/*/__init__.py"))
-        rest = [name for name in folders if name not in (*FIRST_TESTS, "long", "support")]
-        paths = [f"tests/{name}" for name in (*FIRST_TESTS, *rest) if name in folders]
-        paths += sorted(f"tests/{path.name}" for path in ROOT.glob("tests/test_*.py"))
-        workers = max(1, len(os.sched_getaffinity(0)) - len(SANITIZER_TOOLS))
-        arguments = shlex.split(self.options.pytest_args) or paths
-        command = ["-m", "pytest", "-q", "-n", str(workers), "--dist", "load", *arguments]
-        return Step("tests", [PYTHON, *command])
+        workers = min(len(os.sched_getaffinity(0)), MAX_TEST_WORKERS)
+        flags = ["-q", "-n", str(workers), "--dist", "worksteal", "--failures-at-once"]
+        flags += ["--as-on-gpu"] * self.options.rehearse
+        arguments = shlex.split(self.options.pytest_args)
+        return Step("tests", [PYTHON, "-m", "pytest", *flags, *arguments])
 
     def sanitizers(self) -> list[Step]:
         """With torch's allocator off, each access is checked against its own tensor."""
         environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
-        simulator = ["-m", "gpusim"] if self.options.rehearse else []
-        kernels = [PYTHON, *simulator, "-m", "bench.every_kernel"]
         toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-        program = shutil.which("compute-sanitizer") or shutil.which(
-            "compute-sanitizer", path=toolkit
-        )
-        if program is None and self.options.rehearse:
-            return [Step("the simulator's checks, in place of compute-sanitizer", kernels)]
-        if program is None:
-            return [Step("compute-sanitizer", [], note=f"it is not on PATH or in {toolkit}")]
+        name = "compute-sanitizer"
+        program = shutil.which(name) or shutil.which(name, path=toolkit)
+        if program is None or self.options.rehearse:
+            note = "a rehearsal has no GPU" if program else f"it is not on PATH or in {toolkit}"
+            return [Step(name, [], status=NOT_INSTALLED, note=note)]
         # torch and Triton probe the driver with calls that are meant to fail.
         flags = ["--error-exitcode", "1", "--report-api-errors", "no"]
         return [
-            Step(tool, [program, "--tool", tool, *flags, *kernels], environment)
+            Step(tool, [program, "--tool", tool, *flags, *self.every_kernel()], environment)
             for tool in SANITIZER_TOOLS
         ]
 
-    def measure(self, stage: str, module: str, *arguments: str) -> Step:
+    def measure(self, stage: str, module: str, *arguments: str, folder: str = "") -> Step:
         """These stop by themselves in time to write their results."""
-        if stage not in self.options.stage:
-            return Step(stage, [])
         seconds = max(self.deadline(stage) - time.monotonic() - GRACE_SECONDS, 1)
-        flags = ["--out", str(self.options.out), "--minutes", f"{seconds / 60:.2f}"]
+        flags = ["--out", str(self.options.out / folder), "--minutes", f"{seconds / 60:.2f}"]
         flags += ["--rehearse"] * self.options.rehearse
-        return Step(stage, [PYTHON, "-m", module, *flags, *arguments])
+        command = [PYTHON, "-m", module, *flags, *arguments]
+        return Step(stage.replace("-", " "), command, prints_tables=True)
 
-    def write(self) -> None:
-        log = "".join(
-            f"===== {step.name}: {shlex.join(step.command)}\n{step.errors}{step.output}\n"
-            for step in self.steps
-        )
-        (self.options.out / "log.txt").write_text(log)
-        statuses = ["| step | result | seconds | |", "|---|---|--:|---|"]
-        for step in self.steps:
-            last_line = (step.output.strip() or step.errors.strip()).rpartition("\n")[2]
-            is_report = step.name in ("sweep", "benchmark") and step.output
-            note = step.note or ("" if is_report else last_line.strip("= ")[:100])
-            statuses.append(f"| {step.name} | {step.status} | {step.seconds:.0f} | {note} |")
-        tables = [step.output for step in self.steps if step.name in ("sweep", "benchmark")]
-        (self.options.out / "summary.md").write_text("\n\n".join(["\n".join(statuses), *tables]))
-        print(*tables, *statuses, f"\nEverything is in {self.options.out}", sep="\n")
+    def statuses(self) -> str:
+        rows = [f"| {s.name} | {s.status} | {s.seconds:.0f} | {s.note} |" for s in self.steps]
+        return "\n".join(["| step | result | seconds | |", "|---|---|--:|---|", *rows])
+
+    def write_summary(self) -> None:
+        tables = [f"## {s.name}\n\n{''.join(s.output)}" for s in self.steps if s.prints_tables]
+        (self.options.out / "summary.md").write_text("\n\n".join([self.statuses(), *tables]))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "results", help="the folder to write to")
     parser.add_argument("--minutes", type=float, default=9.5, help="the limit (%(default)s)")
-    parser.add_argument("--stage", nargs="+", choices=STAGE_ENDS, default=list(STAGE_ENDS))
-    parser.add_argument("--pytest-args", default="", help="in place of the whole test suite")
+    parser.add_argument("--stage", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument("--pytest-args", default="", help="paths or filters for the tests")
     parser.add_argument("--bench-args", default="", help="filters for the benchmark")
     parser.add_argument("--rehearse", action="store_true", help="take every step on the simulator")
     options = parser.parse_args()
@@ -212,15 +238,16 @@ def main() -> int:
 
     if not options.rehearse and not gpusim.has_real_gpu():
         parser.error("this machine has no GPU; --rehearse takes the same steps on the simulator")
+    # A shell starts a background job with this signal ignored, which the steps would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     options.out = options.out.resolve()
     options.out.mkdir(parents=True, exist_ok=True)
     make_environment()
-    check = Check(options)
-    try:
+    with (options.out / "log.txt").open("w") as log:
+        check = Check(options, log)
         check.run()
-    finally:
-        check.write()
-    return 0 if all(step.status == PASSED for step in check.steps) else 1
+    print(f"\n{check.statuses()}\n\nThe tables and the log are in {options.out}")
+    return 0 if all(step.status in (PASSED, NOT_INSTALLED) for step in check.steps) else 1
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Every test runs on the machine's GPU if it has one, and on the simulator otherwise."""
 
+import fcntl
 import os
 from pathlib import Path
 
@@ -29,7 +30,33 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-on-gpu", action="store_true", help="take a real GPU's branches on the simulator"
+    )
+    parser.addoption(
+        "--failures-at-once", action="store_true", help="print each failure when it happens"
+    )
+
+
+class FailuresAtOnce:
+    """A run that is cut short may never print its summary."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed and (terminal := self.config.pluginmanager.get_plugin("terminalreporter")):
+            terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
+
+    pytest_collectreport = pytest_runtest_logreport
+
+
 def pytest_configure(config):
+    if config.getoption("as_on_gpu"):
+        os.environ["TESTS_AS_ON_GPU"] = "1"  # child processes inherit it
+    if config.getoption("failures_at_once"):
+        config.pluginmanager.register(FailuresAtOnce(config))
     config.addinivalue_line("markers", "simulator: needs the simulator's checks or counts")
 
 
@@ -43,8 +70,22 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("simulator") and not gpusim.is_active():
+    from tests.support.device import SIMULATED  # only now, since it depends on an option
+
+    if item.get_closest_marker("simulator") and not SIMULATED:
         pytest.skip("needs the simulator, and this machine has a real GPU")
+
+
+@pytest.fixture
+def much_memory():
+    """Such tests take turns across workers, and leave nothing in torch's allocator."""
+    import torch
+
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "much-memory.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cuda", "triton"])

@@ -5,6 +5,7 @@ before a block exempts it.
 """
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.processes import run_in_process
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONAL_PACKAGES = ("megatron", "torchtitan", "transformers")
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n+)?^```python\n((?s:.*?))^```", re.MULTILINE)
 
 
@@ -29,6 +31,10 @@ def run_page(page):
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
+    for package in OPTIONAL_PACKAGES:
+        imported = re.compile(rf"^(from|import) (\S+\.)?{package}\b", re.MULTILINE)
+        if any(map(imported.search, code_of(page))) and not find_spec(package):
+            pytest.skip(f"needs {package}")
     monkeypatch.chdir(tmp_path)
     run_in_process(run_page, page)
 

@@ -7,7 +7,6 @@ import warnings
 
 import torch
 
-from gpusim.twins import collectives
 from gpusim.twins.operator import Twin
 
 # These launch no kernel: they allocate, make views, or copy through the runtime.
@@ -41,16 +40,25 @@ def set_enabled(enabled: bool) -> None:
     elif not _libraries:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            _libraries.extend([_twin_aten(), collectives.register()])
+            _libraries.append(_twin_aten())
+
+
+def operators_with_kernels() -> set[str]:
+    """torch's operators that do device work of their own, such as "aten::add.Tensor"."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    # In some versions of torch they are made of other operators instead, and need no twin.
+    also = set(_ALSO_TWINNED).difference(registered("CompositeImplicitAutograd"))
+    return {
+        name
+        for name in also.union(registered("CUDA"))
+        if name.startswith("aten::")
+        and name.removeprefix("aten::").partition(".")[0] not in _LEFT_ALONE
+    }
 
 
 def _twin_aten() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    # In some versions of torch they are made of other operators instead, and need no twin.
-    also = set(_ALSO_TWINNED).difference(registered("CompositeImplicitAutograd"))
-    for name in also.union(registered("CUDA")):
-        namespace, _, overload = name.partition("::")
-        if namespace == "aten" and overload.partition(".")[0] not in _LEFT_ALONE:
-            library.impl(overload, Twin(overload), "CUDA")
+    for name in operators_with_kernels():
+        overload = name.removeprefix("aten::")
+        library.impl(overload, Twin(overload), "CUDA")
     return library

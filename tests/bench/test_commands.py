@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import io
 import json
 import os
 import runpy
@@ -147,14 +148,16 @@ def gpu_check(monkeypatch):
 
 
 def test_the_gpu_script_reports_each_ending_and_leaves_no_process(gpu_check, tmp_path):
+    log = io.StringIO()
+
     def run(script, seconds):
         step = gpu_check.Step("step", ["sh", "-c", script])
-        step.run(time.monotonic() + seconds)
+        step.run(time.monotonic() + seconds, log)
         return step
 
     assert run("echo fine", 60).status == "passed"
-    assert run("echo bad >&2; exit 3", 60).errors == "bad\n"
-    assert run("exit 3", 60).status == "FAILED"
+    assert run("echo bad >&2; exit 3", 60).status == "FAILED"
+    assert "[step] fine\n" in log.getvalue() and "[step] bad\n" in log.getvalue()
     assert run("true", -1).status == "not run"
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
@@ -165,3 +168,12 @@ def test_the_gpu_script_reports_each_ending_and_leaves_no_process(gpu_check, tmp
     assert os.read(reader, 1) == b""  # returns once the orphan has ended
     os.close(reader)
     assert time.monotonic() - start < 50
+
+
+def test_the_gpu_script_logs_a_line_while_its_step_still_runs(gpu_check, tmp_path):
+    path = tmp_path / "log.txt"
+    script = f"echo $((6 * 7)); until grep -q '] 42$' {path}; do sleep 0.1; done"
+    step = gpu_check.Step("step", ["sh", "-c", script])
+    with path.open("w") as log:
+        step.run(time.monotonic() + 60, log)
+    assert step.status == "passed"

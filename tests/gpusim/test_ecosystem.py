@@ -1,4 +1,4 @@
-"""Other people's code, unchanged: Triton's own launcher, Inductor, and Transformer Engine."""
+"""The simulator runs other code unchanged: Triton's launcher, Inductor and Transformer Engine."""
 
 import pytest
 import torch
@@ -8,6 +8,8 @@ import triton.language as tl
 from tests.oracles import te_library
 from tests.support import device
 from tests.support.processes import run_in_process
+
+pytestmark = pytest.mark.simulator
 
 
 @triton.jit
@@ -29,7 +31,6 @@ def test_a_triton_kernel_that_changes_layout():
     torch.testing.assert_close(y.T, x.softmax(1), rtol=2**-10, atol=2**-24)
 
 
-@pytest.mark.simulator
 def test_a_fault_in_triton_names_its_line():
     x = torch.zeros(64, 64, device="cuda").half()
     line = transposed_softmax.fn.__code__.co_firstlineno + 6  # the store
@@ -71,8 +72,7 @@ def test_transformer_engine(hidden, path):
             dy, x, rstd, weight, add=add, zero_centered_gamma=True
         )
     assert f"rmsnorm_fwd_{path}" in activity.kernel_names[0]
-    if device.SIMULATED:
-        assert activity.launches[0].cooperative == (hidden == 12288)
+    assert activity.launches[0].cooperative == (hidden == 12288)
 
     x, weight = x.double().requires_grad_(), weight.double().requires_grad_()
     expected = torch.rms_norm(x, [hidden], weight + 1, 1e-5)

@@ -19,6 +19,6 @@ def test_a_rehearsal_takes_every_step(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
     passed = re.findall(r"^\| (.*?) \| passed \|", (tmp_path / "summary.md").read_text(), re.M)
-    assert {"build", "tests", "sweep", "benchmark"} < set(passed)  # and the sanitizer's part
+    assert {"build", "cuda kernels", "main shapes", "tests", "benchmark", "sweep"} < set(passed)
     written = {path.name for path in tmp_path.iterdir()}
-    assert written == {"summary.md", "log.txt", "sweep.json", "results.json"}  # no times to chart
+    assert written == {"summary.md", "log.txt", "sweep.json", "results.json", "main-shapes"}

@@ -1,13 +1,15 @@
 import pytest
 import torch
 
+import gpusim
 from pytriton_ops import fused_moe_aux_loss
 from tests.losses.reference import assert_close, random_integers, random_logits
 from tests.oracles import te_library, te_losses
-from tests.support.device import SIMULATED
 
 
-@pytest.mark.skipif(SIMULATED, reason="needs a real GPU: TE's router kernels ship without PTX")
+@pytest.mark.skipif(
+    gpusim.is_active(), reason="needs a real GPU: TE's router kernels ship without PTX"
+)
 def test_fused_moe_aux_loss(backend):
     if reason := te_library.unavailable_reason():
         pytest.skip(reason)

@@ -7,7 +7,7 @@ from pytriton_ops import rms_norm_backward, rms_norm_forward
 from tests.norm.inputs import BF16, DTYPES, FP16, FP32, MANY_ROWS, normal, random_inputs
 from tests.oracles import te_library
 from tests.support.accuracy import reference, relative_rms_error, wide
-from tests.support.device import record
+from tests.support.device import SIMULATED, record
 
 if reason := te_library.unavailable_reason():
     pytest.skip(reason, allow_module_level=True)
@@ -63,7 +63,8 @@ def check_against_te(rows, hidden, path, dtype, zero_centered):
     theirs, kernels = results(
         te_library.rmsnorm_forward, te_library.rmsnorm_backward, *inputs, **options
     )
-    assert len(kernels) == 5 and all(path in name for name in kernels)
+    if SIMULATED:  # on a real GPU, only our own launches are recorded
+        assert len(kernels) == 5 and all(path in name for name in kernels)
 
     for backend in ("cuda", "triton"):
         for our, their, true in zip(ours(backend, *inputs, **options), theirs, exact, strict=True):

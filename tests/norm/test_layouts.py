@@ -86,6 +86,7 @@ def test_strided_rstd(backend):
 @pytest.mark.parametrize(
     ("rows", "stride", "hidden"), [(3, 2**31, 128), (1025, 2**22, 128), (3, 2**31, 16392)]
 )
+@pytest.mark.usefixtures("much_memory")
 def test_offsets_past_32_bits(backend, rows, stride, hidden):
     x, weight, dy = random_inputs(rows, hidden)
     dense = (

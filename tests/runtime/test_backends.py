@@ -85,7 +85,8 @@ def test_a_step_down_warns_once_with_the_reason(backend_used, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert backend_used() == backend_used(eps=0.5) == "triton"
-    assert ["libnvrtc is missing" in str(warning.message) for warning in caught] == [True]
+    ours = [str(each.message) for each in caught if "backend" in str(each.message)]
+    assert ["libnvrtc is missing" in message for message in ours] == [True]
 
 
 def test_float64_on_the_gpu_steps_down_to_torch(backend_used):

@@ -1,28 +1,33 @@
 """Watching the GPU, whether it is real or simulated."""
 
+import os
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 import gpusim
+from tests.support.host_record import host_record, watch_launches
 
-SIMULATED = gpusim.is_active()
+# `pytest --as-on-gpu` has the simulator take the branches that are written for a real GPU.
+SIMULATED = gpusim.is_active() and not os.environ.get("TESTS_AS_ON_GPU")
 
-
-@dataclass(frozen=True)
-class ProfiledLaunch:
-    """On a real GPU a launch has a name only; tests of the other fields need the simulator."""
-
-    name: str
+if not SIMULATED:
+    watch_launches()
 
 
 class Activity:
-    """What ran. `torch_ops` names torch's operators; `launches` holds every other kernel."""
+    """What ran. `torch_ops` names torch's operators; `launches` holds the other kernels."""
 
-    def __init__(self):
-        self.launches = []
-        self.torch_ops = []
+    def __init__(self, seen):
+        self._seen = seen
+
+    @property
+    def launches(self):
+        return self._seen.launches
+
+    @property
+    def torch_ops(self):
+        return self._seen.torch_ops
 
     @property
     def kernel_names(self):
@@ -31,31 +36,9 @@ class Activity:
 
 @contextmanager
 def record():
-    """The result is filled in when the block ends."""
-    activity = Activity()
-    if SIMULATED:
-        with gpusim.record() as counted:
-            activity.launches, activity.torch_ops = counted.launches, counted.torch_ops
-            yield activity
-        return
-    with torch.profiler.profile() as profile:
-        yield activity
-        torch.cuda.synchronize()
-    read_profile(profile.events(), activity)
-
-
-def read_profile(events, activity):
-    events = sorted(events, key=lambda event: event.time_range.start)
-    operators = [event for event in events if event.name.startswith("aten::") and event.kernels]
-    torch_kernels = {kernel.name for operator in operators for kernel in operator.kernels}
-    activity.torch_ops = [operator.name for operator in operators]
-    activity.launches = [
-        ProfiledLaunch(event.name)
-        for event in events
-        if event.device_type == torch.autograd.DeviceType.CUDA
-        and not event.is_user_annotation
-        and event.name not in torch_kernels
-    ]
+    """Read the result once the block has ended. On a real GPU it is a `HostRecord`'s."""
+    with gpusim.record() if SIMULATED else host_record() as seen:
+        yield Activity(seen)
 
 
 @contextmanager

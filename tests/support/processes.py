@@ -4,6 +4,7 @@ Importing torch takes seconds, so children are forked from a server that has imp
 not used CUDA. Functions must be defined at the top of a module, and results come back on the CPU.
 """
 
+import contextlib
 import io
 import multiprocessing
 import os
@@ -41,9 +42,13 @@ def run_ranks(fn, world_size, *args, caching_allocator=False, env=None, timeout=
 def _as_rank(fn, rank, world_size, folder, timeout, args):
     import torch.distributed as dist
 
+    from tests.support.gloo import add_coalesced_all_reduce
+
+    add_coalesced_all_reduce()
     # gloo's socket thread spins on a lock whose holder it has just preempted, unless a thread
-    # that wakes has to wait its turn.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # that wakes has to wait its turn. Sandboxes such as gVisor refuse this.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Every rank uses device 0, so that one GPU is enough.
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(world_size)

@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 
+import gpusim
 from examples import demo
 from tests.nn.running import norm_launches
 from tests.oracles import te_library
-from tests.support.device import SIMULATED, record
+from tests.support.device import record
 
 
 def rows(output, pattern):
@@ -30,7 +31,7 @@ def test_training(capsys):
     with record() as seen:
         demo.main(["--steps", "4"])
     output = capsys.readouterr().out
-    assert ("simulated" if SIMULATED else "(real)") in output
+    assert ("simulated" if gpusim.is_active() else "(real)") in output
     assert "Replaced 5 of 5 norms" in output
     # Two backends train 5 norms for 4 steps, one takes samples, and both run these in two dtypes.
     assert norm_launches(seen) == (5 * (2 * 4 + 1 + 2 * 2),) * 2
@@ -58,9 +59,13 @@ def test_a_model_in_a_folder(capsys, tmp_path):
     check_errors(output)
 
 
-def test_bad_options(capsys, tmp_path):
+def test_bad_options(capsys):
     with pytest.raises(SystemExit):
         demo.main(["--steps", "0"])
     assert "expected a whole number, 1 or more" in capsys.readouterr().err
+
+
+def test_a_folder_without_a_model(tmp_path):
+    pytest.importorskip("transformers")
     with pytest.raises(SystemExit, match="Cannot load"):
         demo.main(["--model", str(tmp_path)])

@@ -20,6 +20,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler, 
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from pytriton_ops.integrations.megatron import convert_spec, patch
+from tests.support.gloo import add_coalesced_all_reduce
 
 VOCAB, HIDDEN = 32, 32
 MOE_AND_MTP = {
@@ -32,6 +33,7 @@ MOE_AND_MTP = {
 
 @contextmanager
 def only_rank():
+    add_coalesced_all_reduce()
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         try:

@@ -51,6 +51,7 @@ def test_the_order_of_blocks_and_warps_does_not_matter(backend):
         assert_correctly_rounded(sum_as_terms(terms, backend).value(), terms)
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_offsets_past_32_bits(backend):
     terms = wild(3)
     storage = torch.empty(3, 2**31, device="cuda", dtype=BF16)

@@ -1,0 +1,25 @@
+"""What the tests add to gloo, so that it can stand in for NCCL with every rank on one GPU."""
+
+import warnings
+from functools import cache
+
+import torch
+
+
+@cache
+def add_coalesced_all_reduce():
+    """Megatron-Core sums its gradients with this collective, which gloo has only for the CPU."""
+    library = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("allreduce_coalesced_", _through_the_host, "CUDA")
+    return library  # the cache keeps it alive
+
+
+def _through_the_host(tensors, *args, **kwargs):
+    copies = [tensor.cpu() for tensor in tensors]
+    work = torch.ops.c10d.allreduce_coalesced_(copies, *args, **kwargs)
+    torch.distributed.Work.unbox(work).wait()
+    for tensor, copy in zip(tensors, copies, strict=True):
+        tensor.detach().copy_(copy)
+    return work
