@@ -128,13 +128,14 @@ def finish(problem: BackwardProblem, device: Device) -> CudaKernel:
 
 
 def exact(problem: BackwardProblem, layout: RowLayout) -> Tiled:
-    # Bins take 128 bytes per thread and column, so a chunk is as narrow as a 4-byte load allows.
+    # Bins take 128 bytes per thread and column, so a chunk is as narrow as a 4-byte read allows.
     # By its instruction count a tile should outlast a load, so warps come before a third stage.
-    # At 48 KiB, four blocks share an H100's SM, and two one with 100 KiB.
+    # At about 48 KiB, four blocks share an H100's SM, and two one with 100 KiB.
     warps, chunk, stages, stage_bytes = 4, 2, 2, 64
     row_bytes = chunk * (problem.dy.dtype.itemsize + problem.x.dtype.itemsize)
-    tile_rows = stage_bytes // row_bytes
-    shared_bytes = warps * _WARP * (128 * chunk + stages * tile_rows * row_bytes)
+    tile_rows = stage_bytes // next_power_of_two(row_bytes)
+    ring_bytes = stages * tile_rows * (_WARP * row_bytes + 4)  # with each row's rstd
+    shared_bytes = warps * (_WARP * 128 * chunk + ring_bytes)
     strips = ceil_div(problem.hidden, chunk * _WARP)
     constants = {
         **_norm_constants(problem, layout),

@@ -149,6 +149,22 @@ def test_ties_go_to_the_lower_index(any_backend, experts, dtype):
     check()
 
 
+@pytest.mark.parametrize(("experts", "topk"), [(8, 2), (60, 4), (256, 8)])
+@pytest.mark.parametrize("by_sequence", [False, True])
+def test_fp32_logits_that_differ_only_in_their_last_bits(backend, experts, topk, by_sequence):
+    """The kernels first rank by keys that lack those bits. One token in five has such a pair."""
+    logits = random_logits(80, experts, device="cpu").detach()
+    ranked = logits.argsort(1, descending=True)
+    for token in range(0, 80, 5):
+        lower, higher = ranked[token, topk - 1 : topk + 1].sort().values
+        logits[token, lower] = logits[token, ranked[token, topk]]
+        logits[token, higher] = logits[token, lower].nextafter(torch.tensor(math.inf))
+    ids = torch.zeros(80, dtype=torch.int64, device="cuda")
+    options = {"sequence_ids": ids, "num_sequences": 1} if by_sequence else {}
+    result = router_losses(logits.cuda(), topk, aux_coeff=1, backend=backend, **options)
+    assert torch.equal(result.tokens_per_expert.cpu().flatten(), reference.counts_of(logits, topk))
+
+
 def test_a_balanced_router_has_loss_one_and_no_gradient(any_backend):
     logits = tokens([0.5, 0.5], [0.5, 0.5])
     aux = router_losses(logits, 2, aux_coeff=1, backend=any_backend).aux
@@ -176,6 +192,48 @@ def test_a_nan_in_a_valid_token_shows(any_backend):
     result = router_losses(logits, 1, aux_coeff=1, z_coeff=1, backend=any_backend)
     result.aux.backward()
     assert result.aux.isnan() and result.z.isnan() and logits.grad[1].isnan().all()
+
+
+NOT_FINITE = {  # a token, and its top two experts
+    "all -inf": ([-math.inf] * 8, [0, 1]),
+    "+inf": ([0, 1, 2, math.inf, 5, 4, 3, 2], [3, 4]),
+    "negative NaN": ([0, 1, 2, -math.nan, 5, 4, 3, 2], [3, 4]),
+    "NaNs tie with +inf": ([0, math.inf, 2, -math.nan, 5, math.nan, 3, 2], [1, 3]),
+}
+
+
+@pytest.mark.parametrize(
+    ("score_function", "dtype", "by_sequence"),
+    [
+        ("softmax", torch.float32, False),
+        ("sigmoid", torch.bfloat16, False),
+        ("sqrtsoftplus", torch.float16, False),
+        ("sigmoid", torch.float32, True),
+    ],
+)
+@pytest.mark.parametrize("case", NOT_FINITE)
+def test_a_token_with_no_finite_maximum(backend, case, score_function, dtype, by_sequence):
+    token, top = NOT_FINITE[case]
+    logits = torch.tensor([token, list(range(8))], dtype=dtype)
+    # A cast may drop a NaN's sign.
+    logits[0] = logits[0].copysign(torch.tensor([math.copysign(1, x) for x in token], dtype=dtype))
+    logits = logits.cuda().requires_grad_()
+    options = {"score_function": score_function, "backend": backend}
+    if by_sequence:
+        options.update(sequence_ids=torch.zeros(2, dtype=torch.int64).cuda(), num_sequences=1)
+    aux, z, counts = router_losses(logits, 2, aux_coeff=1, z_coeff=1, **options)
+    assert counts.flatten().nonzero().flatten().tolist() == [*top, 6, 7]
+
+    (z_grad,) = torch.autograd.grad(z, logits, retain_graph=True)
+    assert z.isnan() and z_grad[0].isnan().all() and z_grad[1].isfinite().all()
+    (aux_grad,) = torch.autograd.grad(aux, logits)
+    if (case, score_function) == ("+inf", "sigmoid"):  # which is 1
+        ids = {name: options[name] for name in options if name != "backend"}
+        expected = reference.router(logits.clamp(max=600), 2, aux_coeff=1, z_coeff=1, **ids)
+        assert_close(aux, expected.aux)
+        assert_close(aux_grad, expected.aux_grad)
+    else:
+        assert aux.isnan() and aux_grad[0].isnan().all() and aux_grad[1].isfinite().all()
 
 
 @pytest.mark.parametrize("bad_id", [-1, 8, 2**32, -(2**62)])

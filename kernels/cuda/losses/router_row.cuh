@@ -69,6 +69,8 @@ DEVICE Row load_logits(const Logit* logits, i64 token, bool is_valid) {
 
 template <class T>
 DEVICE T lanes_max(T value) {
+  // A whole warp finds the largest of its integers in one instruction.
+  if constexpr (kLanes == kWarpSize) return __reduce_max_sync(kAllLanes, value);
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
     value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
@@ -76,11 +78,15 @@ DEVICE T lanes_max(T value) {
   return value;
 }
 
+// Flips a negative float's other bits, so that floats sort as signed integers. It is its own
+// inverse.
+DEVICE int sortable(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+
 DEVICE float row_max(const Row& row) {
   float largest = row[0];
 #pragma unroll
   for (int i = 1; i < kPerLane; ++i) largest = fmaxf(largest, row[i]);
-  return lanes_max(largest);
+  return __int_as_float(sortable(lanes_max(sortable(__float_as_int(largest)))));
 }
 
 DEVICE float row_dot(const Row& a, const Row& b) {

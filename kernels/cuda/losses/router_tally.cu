@@ -5,7 +5,25 @@
 #include "losses/router_topk.cuh"
 
 // Lanes write a vector apart. A gap after every 32 experts puts them on different banks.
-constexpr __device__ int padded(int expert) { return expert + expert / kWarpSize; }
+constexpr __device__ u32 padded(u32 expert) { return expert + expert / kWarpSize; }
+
+// padded(expert_of(i)), written so that the compiler sees constant distances between a lane's
+// slots.
+DEVICE u32 padded_slot(int i) {
+  constexpr bool kStepsOverGaps = kLanes * kVector % kWarpSize == 0;
+  const u32 distance = i / kVector * kLanes * kVector + i % kVector;
+  return kStepsOverGaps ? padded(expert_of(0)) + padded(distance) : padded(expert_of(i));
+}
+
+// Shares out 0 to kCount - 1 among the block's threads. A block may take only one token per warp,
+// so the set-up of an ordinary loop would be a good part of its work.
+template <int kCount, class Visit>
+DEVICE void for_each_index(Visit visit) {
+#pragma unroll
+  for (u32 first = 0; first < kCount; first += kThreads) {
+    if (first + threadIdx.x < kCount) visit(first + threadIdx.x);
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     router_tally(const Logit* __restrict__ logits, const u8* __restrict__ valid, i64 tokens,
@@ -16,9 +34,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                  int* ticket) {
   __shared__ int block_counts[kExperts + 1];
   __shared__ float warp_scores[kWarps][padded(kExperts)];
+  __shared__ float warp_squares[kWarps];
   launch_dependents();
   if (grid_thread() == 0) *ticket = 0;
-  for (int expert = threadIdx.x; expert <= kExperts; expert += kThreads) block_counts[expert] = 0;
+  for_each_index<kExperts + 1>([&](u32 slot) { block_counts[slot] = 0; });
   __syncthreads();
 
   // Counts are integers, so atomics may add them in any order. Floats stay in registers.
@@ -27,9 +46,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   for_each_token(tokens, valid, [&](i64 token, bool is_valid) {
     const Row x = load_logits(logits, token, is_valid);
     const bool is_counter = is_valid && leads_row();
-    for_each_top_expert(x, topk, [&](int expert) {
-      if (is_counter) atomicAdd(&block_counts[expert], 1);
-    });
+    for_each_top_expert(x, topk, is_valid,
+                        [&](int expert) { atomicAdd(&block_counts[expert], 1); });
     if (is_counter) atomicAdd(&block_counts[kExperts], 1);
 
     const Scores scores = scores_of(x);
@@ -40,24 +58,27 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     if (kZLoss && is_counter) square_sum = fmaf(scores.logsumexp, scores.logsumexp, square_sum);
   });
 
-  // Sum the scores over the rows of each warp, then over the warps.
+  // Sum over the rows of each warp, then over the warps.
+  const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const float sum = warp_sum<kWarpSize / kLanes, kLanes>(score_sum[i]);
-    if (threadIdx.x % kWarpSize < kLanes && is_expert(i)) {
-      warp_scores[threadIdx.x / kWarpSize][padded(expert_of(i))] = sum;
-    }
+    if (lane < kLanes && is_expert(i)) warp_scores[warp][padded_slot(i)] = sum;
+  }
+  if constexpr (kZLoss) {
+    square_sum = warp_sum<kWarpSize / kLanes, kLanes>(square_sum);
+    if (lane == 0) warp_squares[warp] = square_sum;
   }
   __syncthreads();
-  for (int expert = threadIdx.x; expert < kExperts; expert += kThreads) {
+  for_each_index<kExperts>([&](u32 expert) {
     float sum = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += warp_scores[warp][padded(expert)];
+    for (const auto& scores : warp_scores) sum += scores[padded(expert)];
     score_sums[blockIdx.x * kExperts + expert] = sum;
-  }
-  for (int expert = threadIdx.x; expert <= kExperts; expert += kThreads) {
-    counts[blockIdx.x * (kExperts + 1) + expert] = block_counts[expert];
-  }
-  if constexpr (kZLoss) square_sum = block_sum(square_sum);
-  if (threadIdx.x == 0) square_sums[blockIdx.x] = square_sum;
+  });
+  for_each_index<kExperts + 1>(
+      [&](u32 slot) { counts[blockIdx.x * (kExperts + 1) + slot] = block_counts[slot]; });
+  if (warp != 0) return;
+  if constexpr (kZLoss) square_sum = warp_sum<kWarps>(warp_squares[lane % kWarps]);
+  if (lane == 0) square_sums[blockIdx.x] = square_sum;
 }

@@ -37,16 +37,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     const bool in_range = 0 <= id && id < sequences;
     const bool is_counter = is_valid && leads_row();
     const auto count = [&](int slot, u64* counter) {
-      if (!is_counter || !in_range) return;
       if (id == held_id) {
         atomicAdd(&held[slot], 1);
       } else {
         atomicAdd(counter, 1);
       }
     };
-    for_each_top_expert(x, topk,
+    for_each_top_expert(x, topk, is_valid && in_range,
                         [&](int expert) { count(expert, counts + id * kExperts + expert); });
-    count(kExperts, lengths + id);
+    if (is_counter && in_range) count(kExperts, lengths + id);
     if (is_counter && !in_range) atomicAdd(&lengths[sequences], 1);
   });
   flush();

@@ -8,26 +8,16 @@ constexpr int kDigitBits = 16;
 constexpr int kBins = 256 / kDigitBits;
 constexpr int kPlusInfPlane = kBins + 1, kMinusInfPlane = kBins + 2;
 
-// The top four bits of the exponent.
-DEVICE u32 bin_of(float term) { return __float_as_uint(term) >> 27 & (kBins - 1); }
+// A term's bin is the top four bits of its exponent. They are left where they are in the float,
+// from where one instruction gives the bin's address and another gives its scale.
+constexpr int kBinShift = 27;
+DEVICE u32 bin_bits_of(float term) { return __float_as_uint(term) & (kBins - 1) << kBinShift; }
 
-// term * 2^(150 - 16 * bin), in two exact steps since no float holds 2^150. A term that is not
-// finite gives a meaningless number, so the type is one whose sums may wrap.
-DEVICE u64 units_of(float term) {
-  const float scale = __uint_as_float((254 - kDigitBits * bin_of(term)) << 23);
-  return __float2ll_rz(term * scale * 0x1p23f);
+// term * 2^(150 - 16 * bin), in two exact steps since no float holds 2^150. That is a whole number
+// below 2^39, unless the term is infinite or NaN, which it then stays.
+DEVICE float units_of(float term) {
+  return term * __uint_as_float((254 << 23) - bin_bits_of(term)) * 0x1p23f;
 }
-
-// Whether any term was +inf, or -inf. A NaN is both.
-struct NonFinite {
-  bool has_plus_inf = false, has_minus_inf = false;
-
-  DEVICE void note(float term) {
-    const float infinity = __int_as_float(0x7f800000);
-    has_plus_inf |= !(term < infinity);
-    has_minus_inf |= !(term > -infinity);
-  }
-};
 
 // One column of an ExactSum. Integer atomics give the same result in any order.
 struct ExactColumn {
@@ -37,9 +27,12 @@ struct ExactColumn {
     if (value != 0) atomicAdd(reinterpret_cast<u64*>(planes + plane * kHidden), u64(value));
   }
 
-  DEVICE void flush(const NonFinite& seen) const {
-    add(kPlusInfPlane, seen.has_plus_inf);
-    add(kMinusInfPlane, seen.has_minus_inf);
+  // A float sum of units cannot overflow. So it is infinite only if a term was, and NaN only if a
+  // term was NaN or the terms held both infinities.
+  DEVICE void flush_infinities(float sum_of_units) const {
+    const float infinity = __int_as_float(0x7f800000);
+    add(kPlusInfPlane, !(sum_of_units < infinity));
+    add(kMinusInfPlane, !(sum_of_units > -infinity));
   }
 
   // A bin's low bits go to its own digit, and the rest to the next.

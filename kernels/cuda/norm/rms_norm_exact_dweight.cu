@@ -1,8 +1,9 @@
 // Adds the terms dy * xhat of every row to an ExactSum, with no rounding.
 //
 // A block takes a strip of columns, one chunk per lane, and its warps take different rows. Each
-// thread has bins of its own in shared memory, so the loop needs neither atomics nor barriers.
-// Rows come through a ring, since the compiler sinks plain loads to just before their use.
+// thread has bins of its own in shared memory, so the loop needs neither atomics nor block
+// barriers. Rows come through a ring, since the compiler sinks plain loads to just before their
+// use.
 #include "norm/exact_bins.cuh"
 #include "norm/formulas.cuh"
 #include "norm/ring.cuh"
@@ -10,70 +11,76 @@
 
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kStripColumns = kWarpSize * kChunk;
-static_assert(kTileRows <= kWarpSize, "one lane loads each row's rstd");
+static_assert(kTileRows <= kWarpSize, "one lane copies each row's rstd");
+static_assert(kTileRows % 4 == 0, "rstd is read four at a time");
 static_assert(kStripColumns <= kThreads, "one thread flushes each column");
+
+DEVICE u32 lane() { return threadIdx.x % kWarpSize; }
+DEVICE u32 first_column() { return blockIdx.x * kStripColumns; }
 
 // The thread comes last, so that no choice of bins makes two lanes meet in a bank.
 using Bins = u64[kBins][kChunk][kThreads];
 
-DEVICE void add_terms(Bins& bins, NonFinite (&seen)[kChunk], const Floats& terms) {
+// A term that is not finite adds a meaningless number, so the bins' sums may wrap.
+DEVICE void add_terms(Bins& bins, Floats& sums_of_units, const Floats& terms) {
+  constexpr u32 kBitsPerByte = (1u << kBinShift) / sizeof(bins[0]);
+  static_assert(kBitsPerByte * sizeof(bins[0]) == 1u << kBinShift);
+
   // Reading all before writing any lets the columns' round trips to shared memory overlap.
-  u64 sums[kChunk];
+  u64 *bin[kChunk], sums[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    sums[i] = bins[bin_of(terms.at[i])][i][threadIdx.x] + units_of(terms.at[i]);
-    seen[i].note(terms.at[i]);
+    u8* const first_bin = reinterpret_cast<u8*>(&bins[0][i][threadIdx.x]);
+    bin[i] = reinterpret_cast<u64*>(first_bin + bin_bits_of(terms.at[i]) / kBitsPerByte);
+    const float units = units_of(terms.at[i]);
+    sums[i] = *bin[i] + __float2ll_rz(units);
+    sums_of_units.at[i] += units;
   }
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) bins[bin_of(terms.at[i])][i][threadIdx.x] = sums[i];
+  for (int i = 0; i < kChunk; ++i) *bin[i] = sums[i];
 }
 
-// Each thread's chunk of kTileRows neighbouring rows. What lies outside reads as zero.
+// A warp's strip of kTileRows neighbouring rows. What lies outside the tensor reads as zero.
+//
+// The lanes copy it together in the widest pieces that alignment allows, whoever will read them.
 template <class T, int kAlignment>
-struct Tile {
-  static constexpr int kBytes = Packed<T>::kBytes, kPiece = smaller(kAlignment, kBytes);
-  alignas(16) Packed<T> chunks[kTileRows][kThreads];
+struct alignas(kWidestAccess) Tile {
+  static constexpr int kPieceColumns = kAlignment / sizeof(T);
+  static constexpr int kRowPieces = kStripColumns / kPieceColumns;
+  static_assert(kTileRows * kRowPieces % kWarpSize == 0, "every lane copies equally many pieces");
 
-  DEVICE void request(const T* tensor, const Strides& strides, const Shape& shape, i64 first,
-                      ChunkPosition position) {
-    const int live_rows = min(max(shape.rows - first, i64{0}), i64{kTileRows});
-    const T* row = RowIndex(first, shape).in(tensor, strides);
+  T at[kTileRows][kStripColumns];
+
+  DEVICE void request(const T* tensor, const Strides& strides, const Shape& shape, i64 first_row) {
 #pragma unroll
-    for (int i = 0; i < kTileRows; ++i) {
-      request_chunk(chunks[i][threadIdx.x], row, position.only_if(i < live_rows));
-      row = kLevels == 1 ? row + strides.levels[0]
-                         : RowIndex(first + i + 1, shape).in(tensor, strides);
+    for (int piece = 0; piece < kTileRows * kRowPieces; piece += kWarpSize) {
+      const u32 row = piece / kRowPieces + lane() / kRowPieces;
+      const u32 offset = (piece % kRowPieces + lane() % kRowPieces) * kPieceColumns;
+      const u32 column = first_column() + offset;
+      const bool exists = row < shape.rows - first_row && column < kHidden;
+      const T* source = RowIndex(first_row + row, shape).in(tensor, strides) + column;
+      if constexpr (kAlignment >= 4) {
+        copy_async<kAlignment>(&at[row][offset], source, exists);
+      } else {  // too narrow for cp.async
+        at[row][offset] = exists ? *source : T{};
+      }
     }
   }
 
   DEVICE Floats read(int row) const {
-    Packed<T> chunk;
-    chunk.template read<kBytes>(0, &chunks[row][threadIdx.x]);
-    return chunk.unpack();
-  }
-
-  static DEVICE void request_chunk(Packed<T>& chunk, const T* row, ChunkPosition position) {
-    if constexpr (kPiece < 4) {  // too narrow for cp.async
-      chunk = load<kAlignment>(row, position);
-    } else {
-#pragma unroll
-      for (int offset = 0; offset < kBytes; offset += kPiece) {
-        const int element = offset / sizeof(T);
-        copy_async<kPiece>(chunk.words + offset / 4, row + position.column + element,
-                           position.has(element));
-      }
-    }
+    return load_vector<kChunk>(&at[row][lane() * kChunk]).unpack();
   }
 };
 
 struct Stage {
   Tile<Dy, kDyAlignment> dy;
   Tile<Normalized, kXAlignment> x;
+  float rstd[kTileRows];
 };
 
 struct Shared {
   Bins bins;
-  Stage ring[kStages];
+  Stage rings[kWarps][kStages];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
@@ -83,59 +90,60 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                            const float* __restrict__ rstd, i64* state, Shape shape) {
   extern __shared__ Shared shared[];
   Bins& bins = shared->bins;
-  const int lane = threadIdx.x % kWarpSize, first_column = blockIdx.x * kStripColumns;
-  const int column = first_column + lane * kChunk;
+  Stage* const ring = shared->rings[team()];
 
   const auto request = [&](int stage, i64 first) {
-    shared->ring[stage].dy.request(dy, dy_strides, shape, first, {column, column < kHidden});
-    shared->ring[stage].x.request(x, x_strides, shape, first, {column, column < kHidden});
+    ring[stage].dy.request(dy, dy_strides, shape, first);
+    ring[stage].x.request(x, x_strides, shape, first);
+    if (lane() < kTileRows) {
+      copy_async<4>(&ring[stage].rstd[lane()], rstd + first + lane(), lane() < shape.rows - first);
+    }
     commit_copies();
-  };
-  const auto load_rstd = [&](i64 first) {
-    return lane < kTileRows && first + lane < shape.rows ? rstd[first + lane] : 0.0f;
   };
 
   // The warps of a strip take tiles of rows in turn.
   const i64 start = (blockIdx.y * kWarps + team()) * kTileRows;
   const i64 step = gridDim.y * kWarps * kTileRows;
-  float next_rstds = load_rstd(start);
 #pragma unroll
   for (int stage = 0; stage < kStages - 1; ++stage) request(stage, start + stage * step);
 #pragma unroll
   for (int i = 0; i < kBins * kChunk; ++i) bins[i / kChunk][i % kChunk][threadIdx.x] = 0;
 
-  NonFinite seen[kChunk];
+  Floats sums_of_units = {};
   int stage = 0;
 #pragma unroll 1
   for (i64 first = start; first < shape.rows; first += step) {
-    const float rstds = next_rstds;
-    next_rstds = load_rstd(first + step);
+    __syncwarp();  // every lane has read the stage that is refilled
     request(stage == 0 ? kStages - 1 : stage - 1, first + (kStages - 1) * step);
     wait_for_copies<kStages - 1>();
+    __syncwarp();  // a lane has waited only for its own copies
 
     // The compiler cannot move a read of the ring past a write to the bins, so all come first.
-    const Stage& tiles = shared->ring[stage];
+    const Stage& tiles = ring[stage];
+    float rstds[kTileRows];
+#pragma unroll
+    for (int i = 0; i < kTileRows; i += 4) load_floats<4>(&tiles.rstd[i], &rstds[i]);
     Floats terms[kTileRows];
 #pragma unroll
     for (int i = 0; i < kTileRows; ++i) {
-      terms[i] =
-          tiles.dy.read(i) * rounded_if_asked(tiles.x.read(i) * __shfl_sync(kAllLanes, rstds, i));
+      terms[i] = tiles.dy.read(i) * rounded_if_asked(tiles.x.read(i) * rstds[i]);
     }
 #pragma unroll
-    for (const Floats& row : terms) add_terms(bins, seen, row);
+    for (const Floats& row : terms) add_terms(bins, sums_of_units, row);
     stage = stage == kStages - 1 ? 0 : stage + 1;
   }
   wait_for_copies<0>();
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    if (column + i < kHidden) ExactColumn{state + column + i}.flush(seen[i]);
+    const u32 column = first_column() + lane() * kChunk + i;
+    if (column < kHidden) ExactColumn{state + column}.flush_infinities(sums_of_units.at[i]);
   }
 
   // One thread gathers a column's bins from all warps.
   __syncthreads();
   const int own = threadIdx.x;
-  if (own >= kStripColumns || first_column + own >= kHidden) return;
-  ExactColumn{state + first_column + own}.flush_bins([&](int bin) {
+  if (own >= kStripColumns || first_column() + own >= kHidden) return;
+  ExactColumn{state + first_column() + own}.flush_bins([&](int bin) {
     u64 sum = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {

@@ -74,30 +74,62 @@ def scores_of(
     return score, slope, softmax, logsumexp
 
 
+@triton.constexpr_function
+def index_mask(experts: int) -> int:
+    return triton.next_power_of_2(experts) - 1
+
+
+@triton.jit
+def _keys(x: tl.tensor, KEY: tl.constexpr, EXPERTS: tl.constexpr) -> tl.tensor:
+    """A logit's bits, made to sort as unsigned integers, above its expert's inverted index.
+
+    So no two keys are equal. A 32-bit key has room for a whole 16-bit logit, but an fp32 logit
+    gives up its last bits to the index.
+    """
+    tl.static_assert(EXPERTS <= 2**13, "a float holds a float16 value above its last 13 bits")
+    x = tl.minimum(tl.where(x == 0, 0.0, x), float("inf"))  # -0 ties with +0, and NaN with inf
+    bits = x.to(tl.int32, bitcast=True)
+    sortable = (bits ^ (bits >> 31 | -(2**31))).to(tl.uint32, bitcast=True).to(KEY)
+    if KEY.primitive_bitwidth == 64:
+        sortable <<= 32
+    expert = tl.arange(0, tile_width(EXPERTS))[None, :]
+    return tl.where(expert < EXPERTS, (sortable | index_mask(EXPERTS)) ^ expert.to(KEY), 0)
+
+
+@triton.jit
+def _key_after(keys: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Each row's largest key below `last`; after 0, its largest.
+
+    Subtracting `last` wraps the keys below it to the top of the range, in their order, so nothing
+    needs to be struck out.
+    """
+    return last + tl.max(keys - last, 1, keep_dims=True)
+
+
+@triton.jit
+def _kth_key(keys: tl.tensor, k: tl.tensor) -> tl.tensor:
+    last = tl.zeros([keys.shape[0], 1], keys.dtype)
+    for _ in range(k.to(tl.int32)):
+        last = _key_after(keys, last)
+    return last
+
+
 @triton.jit
 def is_top_expert(
-    x: tl.tensor, topk: tl.tensor, DTYPE: tl.constexpr, EXPERTS: tl.constexpr
+    x: tl.tensor, is_valid: tl.tensor, topk: tl.tensor, DTYPE: tl.constexpr, EXPERTS: tl.constexpr
 ) -> tl.tensor:
-    """Marks each token's top k logits, which had this dtype. A tie goes to the lower index."""
-    # A key is a logit's bits, made to sort as unsigned integers, above its expert's inverted
-    # index. So no two keys are equal, and a 16-bit logit needs only one register.
-    expert = tl.arange(0, tile_width(EXPERTS))[None, :]
-    x = tl.where(x == 0, 0.0, x)  # -0 ties with +0
-    if DTYPE.primitive_bitwidth == 32:
-        bits = x.to(tl.int32, bitcast=True)
-    else:
-        bits = x.to(DTYPE).to(tl.int16, bitcast=True).to(tl.int32) << 16
-    sortable = (bits ^ (bits >> 31 | -(2**31))).to(tl.uint32, bitcast=True)
-    index = (0xFFFF - expert).to(tl.uint32)
-    if DTYPE.primitive_bitwidth == 32:
-        keys = sortable.to(tl.uint64) << 32 | index
-    else:
-        keys = sortable >> 16 << 16 | index
-    keys = tl.where(expert < EXPERTS, keys, 0)
+    """Marks each valid token's top k logits, which had this dtype.
 
-    # Subtracting the last choice wraps the keys below it to the top of the range, in their order.
-    # The next choice is then a plain maximum, and nothing needs to be struck out.
-    last = tl.zeros([x.shape[0], 1], keys.dtype)
-    for _ in range(topk.to(tl.int32)):
-        last += tl.max(keys - last, 1, keep_dims=True)
-    return keys >= last
+    A tie goes to the lower index, and a NaN of either sign ranks as +inf.
+    """
+    keys = _keys(x, tl.uint32, EXPERTS)
+    last_chosen = _kth_key(keys, topk)
+    is_top = keys >= last_chosen
+    if DTYPE.primitive_bitwidth == 32:
+        # Short keys choose rightly unless the last logit to be chosen and the first to be left out
+        # differ only in the bits that their keys lack.
+        is_close = (last_chosen ^ _key_after(keys, last_chosen)) <= index_mask(EXPERTS)
+        if tl.max((is_close & is_valid[:, None]).to(tl.int32)):
+            whole_keys = _keys(x, tl.uint64, EXPERTS)
+            is_top = whole_keys >= _kth_key(whole_keys, topk)
+    return is_top & is_valid[:, None]

@@ -39,8 +39,8 @@ def router_tally(
         token = first + tl.arange(0, ROWS)
         is_valid = valid_tokens(valid, token, tokens)
         x = load_logits(logits, token, is_valid, EXPERTS)
-        is_top = is_top_expert(x, topk, logits.dtype.element_ty, EXPERTS)
-        count += (is_top & is_valid[:, None]).to(tl.int32)
+        is_top = is_top_expert(x, is_valid, topk, logits.dtype.element_ty, EXPERTS)
+        count += is_top.to(tl.int32)
         token_count += is_valid.to(tl.int32)
 
         score, _, _, logsumexp = scores_of(x, SCORE)

@@ -59,7 +59,7 @@ def sequence_count(
             held_choices, held_tokens = tl.zeros_like(held_choices), tl.zeros_like(held_tokens)
         held_id = first_id
 
-        is_top = is_top_expert(x, topk, logits.dtype.element_ty, EXPERTS)
+        is_top = is_top_expert(x, is_valid, topk, logits.dtype.element_ty, EXPERTS)
         in_range = (sequence >= 0) & (sequence < sequences)
         is_held = is_valid & in_range & (sequence == held_id)
         held_choices += (is_top & is_held[:, None]).to(tl.int32)

@@ -81,8 +81,9 @@ def test_the_cuda_kernel_requests_a_tile_ahead_of_the_one_it_uses():
     binary = exact_steps("cuda", 90, (8192, 4096), BF16)[-1].kernel.compile(90)
     code = machine_code(binary)
     wait = code.index("DEPBAR.LE SB0, 0x1")
-    assert sum("LDGSTS" in line for line in code[:wait]) == 2 * 8 * 2  # tiles, rows, tensors
-    assert sum("LDG." in line for line in code) == 2  # rstd: the first tile's, and the next one's
+    wide_copies = sum("LDGSTS.E.BYPASS.128" in line for line in code[:wait])
+    assert wide_copies == 2 * 2 * 2  # tiles, tensors, and runs of four rows
+    assert not any("LDG." in line for line in code)  # rstd comes through the ring too
 
 
 @pytest.mark.parametrize(("arch", "blocks"), [(80, 3), (89, 2), (90, 4), (120, 2)])
@@ -98,3 +99,29 @@ def test_no_spills(backend, arch):
     """With misaligned fp32 rows in three levels, which need the most registers."""
     step = exact_steps(backend, arch, (2048, 2, 2, 1001), torch.float32, offset=1, gaps=True)[-1]
     assert resources(step.kernel.compile(arch))["STACK"] == 0
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+def test_the_cuda_kernel_does_not_spill_with_the_most_copies_for_a_tile(arch):
+    step = exact_steps("cuda", arch, (2048, 2, 2, 1001), BF16, offset=1, gaps=True)[-1]
+    assert resources(step.kernel.compile(arch))["STACK"] == 0
+
+
+@pytest.mark.parametrize(
+    ("dy_dtype", "x_dtype", "dy_offset", "x_offset"),
+    [
+        (BF16, BF16, 4, 2),
+        (BF16, BF16, 0, 1),
+        (torch.float32, BF16, 1, 0),
+        (BF16, torch.float32, 0, 2),
+    ],
+)
+def test_tiles_of_any_dtypes_and_alignments(backend, dy_dtype, x_dtype, dy_offset, x_offset):
+    rows, hidden = 75, 72  # the last tile and the last strip are cut short
+    generator = torch.Generator().manual_seed(0)
+    dy, x = torch.randn(2, rows, hidden + 8, generator=generator)
+    dy = dy.to(dy_dtype).cuda()[:, dy_offset : dy_offset + hidden]
+    x = x.to(x_dtype).cuda()[:, x_offset : x_offset + hidden]
+    rstd, total = torch.rand(rows, generator=generator).cuda(), ExactSum(hidden, device="cuda")
+    rms_norm_backward(dy, x, rstd, x[0].clone(), weight_grad_into=total, backend=backend)
+    assert_correctly_rounded(total.value(), (dy.float() * (x.float() * rstd[:, None])).cpu())
