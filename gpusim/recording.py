@@ -21,10 +21,13 @@ class Launch:
     stack_bytes: int  # spills and local arrays, for each thread
     device: int
     stream: int  # as torch's `Stream.cuda_stream`
+    sm_count: int  # that it may run on: the device's, or a green context's
     dependent: bool
     cooperative: bool
-    bytes_read: int  # of global memory, in distinct 32-byte sectors
+    bytes_read: int  # of global memory, in 32-byte sectors, through a cache of L2's size
     bytes_written: int
+    distinct_bytes_read: int  # each sector once, as if that cache were endless
+    distinct_bytes_written: int
     requested_bytes_read: int  # summed over every thread's every access
     requested_bytes_written: int
     instructions: int  # PTX instructions, summed over threads

@@ -117,6 +117,27 @@ def test_bytes_are_counted_as_requested_and_by_sector():
     assert (seen.requested_bytes_written, seen.bytes_written) == (3 * 128, 128)
 
 
+@pytest.mark.parametrize(("share_of_l2", "reads"), [(0.98, 1), (1.02, 2)])
+def test_a_sector_is_counted_again_once_more_than_l2_has_passed(share_of_l2, reads):
+    blocks = int(share_of_l2 * torch.cuda.get_device_properties(0).L2_cache_size) // (32 * 1024)
+    x = torch.zeros(blocks * 1024 * 8, device="cuda")  # a sector for each thread
+    body = "if (x[(blockIdx.x * 1024 + t) * 8] != 0) x[0] = 1;"
+    seen = counted(body, x, threads=1024, grid=(blocks, 2, 1))
+    assert (seen.bytes_read, seen.distinct_bytes_read) == (reads * x.nbytes, x.nbytes)
+
+
+def test_writes_push_sectors_out_of_l2_and_each_use_keeps_one_in():
+    blocks = torch.cuda.get_device_properties(0).L2_cache_size // (32 * 1024) + 1
+    x = torch.zeros(((blocks + 1) * 1024 + 2) * 8, device="cuda")
+    body = """
+        const bool is_first_or_last = blockIdx.x == 0 || blockIdx.x == gridDim.x - 1;
+        float value = x[0];
+        if (is_first_or_last) value += x[8];
+        if (blockIdx.x < gridDim.x - 1) x[(blockIdx.x * 1024 + t + 2) * 8] = value;
+        else if (value != 0) x[0] = 1;"""
+    assert counted(body, x, threads=1024, grid=(blocks + 2, 1, 1)).bytes_read == 3 * 32
+
+
 @pytest.mark.parametrize(
     ("body", "loads"), [("x[t] = x[t] + x[t + 64] + x[t + 128];", 2), ("x[t] = x[x[x[t]]];", 1)]
 )

@@ -56,9 +56,10 @@ Context& current_context() {
 }
 
 Context& bind_context() {
-  Context& context = primary_context(current_device());
-  context.active = true;
-  return *(context_stack().back() = &context);
+  Context*& current = context_stack().back();
+  if (current == nullptr) current = &primary_context(0);
+  current->active = true;
+  return *current;
 }
 
 // By the numbers of CUdevice_attribute.

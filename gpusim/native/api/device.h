@@ -40,10 +40,14 @@ struct Settings {
 };
 inline Settings settings;
 
-// Each device has its primary context, and no other.
+struct Stream;
+
+// A device's primary context, or a green context: the same with fewer SMs and its own default
+// stream.
 struct Context {
   int device;
   bool active = false;
+  Stream* green_stream = nullptr;  // null in a primary context
 };
 
 Context& primary_context(int device);

@@ -26,6 +26,10 @@ bool fits(const Dim3& size, const int (&limit)[3]) {
          size.z - 1 < uint32_t(limit[2]);
 }
 
+int sms_of(const Stream& stream) {
+  return stream.green_sms ? stream.green_sms : settings.profile.sm_count;
+}
+
 void check_launch(const Kernel& kernel, const Launch& launch, const Stream& stream) {
   const auto refuse = [&](Status status, auto... why) {
     fail(status, "cannot launch ", kernel.name, ": ", why...);
@@ -55,8 +59,8 @@ void check_launch(const Kernel& kernel, const Launch& launch, const Stream& stre
     refuse(kNotSupported, "a dependent launch needs sm_90");
   }
   if (launch.cooperative) {
-    const uint64_t room = settings.profile.sm_count *
-                          kernel.resident_blocks_per_sm(threads, launch.dynamic_shared_bytes);
+    const uint64_t room =
+        sms_of(stream) * kernel.resident_blocks_per_sm(threads, launch.dynamic_shared_bytes);
     if (launch.grid.volume() > room) {
       refuse(kCooperativeLaunchTooLarge, "a cooperative grid of ", launch.grid.volume(),
              " blocks, of which ", room, " can be resident");
@@ -78,10 +82,13 @@ void log_launch(const Kernel& kernel, const Launch& launch, const Stream& stream
   field("stack_bytes", kernel.resources.stack_bytes);
   field("device", stream.device);
   field("stream", handle_of(stream));
+  field("sm_count", sms_of(stream));
   field("dependent", launch.dependent);
   field("cooperative", launch.cooperative);
-  field("bytes_read", counters.reads.unique_bytes());
-  field("bytes_written", counters.writes.unique_bytes());
+  field("bytes_read", counters.reads.memory_bytes);
+  field("bytes_written", counters.writes.memory_bytes);
+  field("distinct_bytes_read", counters.reads.distinct_bytes);
+  field("distinct_bytes_written", counters.writes.distinct_bytes);
   field("requested_bytes_read", counters.reads.requested_bytes);
   field("requested_bytes_written", counters.writes.requested_bytes);
   field("instructions", counters.thread_instructions);
@@ -107,6 +114,7 @@ void run_now(const Kernel& kernel, const Launch& launch, const Stream& stream) {
   if (settings.timing_only && !settings.recording) return;
   Grid grid{kernel.name, kernel.module,    kernel.program,
             launch,      settings.reverse, settings.recording};
+  grid.counters.cache.sectors = settings.profile.l2_bytes / kSectorBytes;
   if (!settings.timing_only) {
     const DefaultFloatingPointScope scope;
     run_grid(grid);

@@ -29,7 +29,8 @@ struct Event {
   std::map<Stream*, size_t> follows;  // in a capture, the work of each stream that it comes after
 };
 
-Stream default_streams[kDeviceCount] = {{0}, {1}};
+Stream default_streams[kDeviceCount] = {{.device = 0, .is_default = true},
+                                        {.device = 1, .is_default = true}};
 std::shared_ptr<Capture> open_capture;  // one at a time
 // For each stream in the capture, the work of each stream that it comes after.
 std::map<Stream*, std::map<Stream*, size_t>> capture_order;
@@ -61,11 +62,12 @@ Graph* end_capture(Stream& stream) {
 Stream& stream_of(Stream* handle) {
   constexpr uintptr_t kLastDefaultHandle = 2;  // after null come the legacy and per-thread streams
   if (reinterpret_cast<uintptr_t>(handle) > kLastDefaultHandle) return *handle;
-  return default_streams[bind_context().device];
+  const Context& context = bind_context();
+  return context.green_stream ? *context.green_stream : default_streams[context.device];
 }
 
 uint64_t handle_of(const Stream& stream) {
-  return &stream == &default_streams[stream.device] ? 0 : reinterpret_cast<uint64_t>(&stream);
+  return stream.is_default ? 0 : reinterpret_cast<uint64_t>(&stream);
 }
 
 bool is_capturing(Stream& stream) {
@@ -103,7 +105,10 @@ void refuse_during_capture(const char* what) {
 // Streams.
 
 EXPORT Status cudaStreamCreate(Stream** stream) {
-  return guarded([&] { *stream = new Stream{bind_context().device}; });
+  return guarded([&] {
+    const Stream& default_stream = stream_of(nullptr);
+    *stream = new Stream{default_stream.device, default_stream.green_sms};
+  });
 }
 EXPORT Status cudaStreamCreateWithFlags(Stream** stream, unsigned) {
   return cudaStreamCreate(stream);

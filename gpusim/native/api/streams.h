@@ -20,10 +20,12 @@ struct Capture;
 
 struct Stream {
   int device = 0;
+  int green_sms = 0;  // those of its green context, if it has one
+  bool is_default = false;
   std::shared_ptr<Capture> capture;
 };
 
-// What a handle stands for: null is the current device's default stream.
+// What a handle stands for: null is the current context's default stream.
 Stream& stream_of(Stream* handle);
 uint64_t handle_of(const Stream& stream);
 

@@ -37,7 +37,7 @@ void check_global(Warp& warp, const Lanes<uint64_t>& addresses, uint32_t bytes, 
   if (!warp.grid->counting) return;
   Counters& counters = warp.grid->counters;
   Traffic& traffic = access == Access::kRead ? counters.reads : counters.writes;
-  for_each_lane(lanes, [&](int lane) { traffic.add(addresses[lane], bytes); });
+  for_each_lane(lanes, [&](int lane) { traffic.add(addresses[lane], bytes, counters.cache); });
 }
 
 // Shared memory serves 128 bytes a pass, so wide accesses go by half or quarter warps. Within
