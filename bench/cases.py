@@ -83,6 +83,8 @@ def _cases(operation: str, *shapes: tuple[int, int]) -> list[Case]:
 # Llama 3 8B and 70B, gpt-oss, Qwen3 32B, DeepSeek-V3 and Llama 3 405B. 128 is a head's width.
 MODEL_WIDTHS = (4096, 8192, 2880, 5120, 7168, 16384)
 HEAD_WIDTH = 128
+# Too wide for the persistent backward, and too large for L2 to serve a second read of x and dy.
+READ_TWICE = Case("norm", (4096, 16384), "fp32")
 
 # The most telling cases come first, since a run may be given a time limit.
 GPU_SUITE = [
@@ -96,6 +98,7 @@ GPU_SUITE = [
     *_cases("mtp", (32768, 2)),
     *_cases("norm", *[(rows, 4096) for rows in (256, 512, 1024, 16384, 65536)]),
     *_cases("norm", (64, 7168), (512, 7168), (32768, 8192), (131072, HEAD_WIDTH)),
+    READ_TWICE,
     *_cases("add", (2048, 4096), (8192, 7168)),
     *_cases("qk", (4096, HEAD_WIDTH), (262144, HEAD_WIDTH)),
     *_cases("exact", (2048, 4096)),
@@ -109,6 +112,7 @@ SIMULATOR_SUITE = [
     *_cases("norm", *[(2048, width) for width in MODEL_WIDTHS]),
     *_cases("norm", (4096, 5120), (4096, 7168), (8192, 2880), (8192, 4096)),
     *_cases("norm", (32768, HEAD_WIDTH), (131072, HEAD_WIDTH)),
+    READ_TWICE,
     *_cases("add", (2048, 4096)),
     *_cases("qk", (32768, HEAD_WIDTH)),
     *_cases("exact", (2048, 4096)),

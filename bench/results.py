@@ -13,7 +13,7 @@ from typing import Any
 
 from bench.cases import Case
 
-FORMAT = 1
+FORMAT = 2
 KINDS = ("counted", "timed", "host", "first-call")
 
 Figures = dict[str, Any]
@@ -115,6 +115,8 @@ def load(path: Path) -> Results:
         stored = json.loads(path.read_text())
         if stored["format"] > FORMAT:
             raise ValueError(f"its format is {stored['format']}; expected {FORMAT} or earlier")
+        if stored["format"] == 1:
+            _convert_format_1(stored)
         return Results(
             stored["date"],
             stored["machine"],
@@ -126,6 +128,13 @@ def load(path: Path) -> Results:
         raise ValueError(f"{path} holds no benchmark results: it lacks {error}") from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} cannot be read as benchmark results: {error}") from error
+
+
+def _convert_format_1(stored: dict[str, Any]) -> None:
+    """Its traffic was counted with an endless cache, where L2 may have let more through."""
+    for measurement in stored.get("measurements", ()):
+        if "traffic" in measurement["figures"]:
+            measurement["figures"]["traffic_is_lower_bound"] = True
 
 
 def _key(entry: Measurement | Omission) -> dict[str, Any]:

@@ -52,12 +52,15 @@ def targets_table(results: Results) -> str:
         [target.name, _METHODS[target.kind], target.goal, *(cell(target, name) for name in OURS)]
         for target in targets
     ]
-    return table(["bf16, the worst case", "method", "target", *map(label, OURS)], rows, left=2)
+    return table(
+        ["the worst case, in bf16 unless said", "method", "target", *map(label, OURS)], rows, left=2
+    )
 
 
 def _counted(results: Results, details: bool) -> dict[str, str]:
     def traffic(m: Measurement) -> str:
-        return f"{m.figures['traffic']:.2f} ({m.figures['launches']})"
+        bound = "≥" if m.figures.get("traffic_is_lower_bound") else ""
+        return f"{bound}{m.figures['traffic']:.2f} ({m.figures['launches']})"
 
     sections = {
         f"{which.capitalize()}: traffic / floor (launches), counted": _by_provider(

@@ -1,4 +1,4 @@
-"""The targets that this package is held to, all in bf16, and how a run fares against them."""
+"""The targets that this package is held to, and how a run fares against them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class Target:
     at_least: bool = False
     form: str = "{:.3f}"
     providers: tuple[str, ...] = OURS
+    dtype: str = "bf16"
 
     @property
     def goal(self) -> str:
@@ -51,7 +52,7 @@ def verdicts_of(target: Target, results: Results, provider: str) -> Iterator[Ver
         return
     for ours in results.of(target.kind, target.which):
         case = ours.case
-        if ours.provider != provider or case.dtype != "bf16" or not target.covers(case):
+        if ours.provider != provider or case.dtype != target.dtype or not target.covers(case):
             continue
         if (figure := target.figure(results, ours)) is not None:
             yield Verdict(figure, case, target.is_met_by(figure))
@@ -122,6 +123,20 @@ def _instructions(which: str, limit: float) -> Target:
     return Target(name, "counted", which, covers, figure, limit, form="{:.1f}", providers=("cuda",))
 
 
+def _router_instructions(provider: str, limit: float) -> Target:
+    return Target(
+        "Router forward PTX warp instructions per token, 4096 x 256 fp32",
+        "counted",
+        "forward",
+        lambda case: case.operation == "router" and case.shape == (4096, 256),
+        _stored("warp_instructions_per_row"),
+        limit,
+        form="{:.0f}",
+        providers=(provider,),
+        dtype="fp32",
+    )
+
+
 def _busy_sms(which: str) -> Target:
     name = f"SMs with work in the {which}, from 2048 x 2048"
     return Target(name, "counted", which, _norms(2048, 2048), _share_of_sms, 1, True, "{:.0%}")
@@ -182,6 +197,18 @@ TARGETS = (
         form="{:.0f} KiB",
         providers=("cuda",),
     ),
+    Target(
+        "Exact backward PTX instructions per element",
+        "counted",
+        "backward",
+        lambda case: case.operation == "exact" and case.rows >= 2048,
+        _stored("instructions_per_element"),
+        limit=45,
+        form="{:.1f}",
+        providers=("cuda",),
+    ),
+    _router_instructions("cuda", 610),
+    _router_instructions("triton", 900),
     _busy_sms("forward"),
     _busy_sms("backward"),
     _host_time("cuda", "torch", "torch", 1.7),

@@ -28,11 +28,13 @@ BOTH = [
     Case("norm", (2048, 64)),  # the width at which rstd weighs most
     Case("norm", (32768, 128)),
     Case("qk", (32768, 128)),
+    Case("router", (4096, 256), "fp32"),
 ]
 # The instruction targets bind hardest at the fewest rows that give 2^24 elements.
 CUDA_ONLY = [
     Case("norm", (-(-(2**24) // width), width)) for width in (128, 2880, 4096, 5120, 7168, 8192)
 ]
+CUDA_ONLY.append(Case("exact", (2048, 4096)))
 RUNS = [(name, case) for case in BOTH for name in OURS] + [("cuda", case) for case in CUDA_ONLY]
 
 

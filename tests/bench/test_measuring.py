@@ -81,6 +81,26 @@ def test_a_torch_operator_is_charged_its_arguments_and_results_once(monkeypatch)
     assert figures["workspace_bytes"] == plain["workspace_bytes"] + 2 * SMALL.elements
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize(("share_of_l2", "reads"), [(0.1, 1), (0.8, 2)])
+def test_a_torch_operator_reads_a_broadcast_operand_again_after_l2_has_passed(share_of_l2, reads):
+    size = int(share_of_l2 * torch.cuda.get_device_properties(0).L2_cache_size)
+    x = torch.zeros(2, size, dtype=torch.uint8, device="cuda")
+    with counted._operator_traffic() as traffic:
+        x + x[0]
+        x + x[:, :1]  # each of these is used up before the next is read
+    assert traffic == [2 * x.nbytes + reads * size, 2 * x.nbytes + 2]
+
+
+@pytest.mark.simulator
+def test_reading_x_and_dy_twice_shows_once_they_outgrow_l2():
+    traffic = [
+        counted.measure("cuda", Case("norm", (rows, 16384), "fp32"))["backward"]["traffic"]
+        for rows in (64, 768)
+    ]
+    assert traffic[0] < 1.02 and 1.5 < traffic[1] < 5 / 3 + 0.01
+
+
 def test_buffers_together_exceed_l2():
     l2_bytes, effort = torch.cuda.get_device_properties(0).L2_cache_size, replay.Effort()
     for moved in (2**20, 2**24, 2**31):

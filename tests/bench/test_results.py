@@ -29,6 +29,15 @@ def test_a_file_of_format_1_loads():
     assert {m.kind for m in results.measurements} == {"counted", "timed", "host", "first-call"}
 
 
+def test_traffic_of_format_1_is_shown_as_a_lower_bound_even_after_saving(tmp_path):
+    results = load(FORMAT_1)
+    old = results.of("counted", "backward")[0].figures["traffic"]
+    results.add([Measurement("counted", "te", LARGE, "backward", {"traffic": 7.0, "launches": 2})])
+    save(results, tmp_path / "mixed.json")
+    report = tables.report(load(tmp_path / "mixed.json"))
+    assert f"≥{old:.2f} (" in report and " 7.00 (2)" in report
+
+
 def test_the_published_results_load_and_the_page_shows_them(tmp_path):
     path = publish.stored_path(simulated=True)
     results = load(path)
