@@ -1,17 +1,53 @@
-"""Tensors that a compiled backward must read or write where they are, and as they are by then."""
+"""Tensors that a compiled backward must read or write where they are, and as they are by then.
 
+A compiled forward may save a copy of such a tensor in its place, for two reasons:
+
+- Inductor copies an input that is less aligned than when it was compiled. `pin_address` stops that.
+- A CUDA graph is replayed on copies of its inputs. `keep_by_reference` keeps the tensor out of it.
+
+A replay also skips whatever an operator decides on the host. So an operator that uses such a tensor
+has the tag `RUNS_ON_EVERY_CALL`: Inductor runs it between two CUDA graphs, and the "cudagraphs"
+backend does not capture its region.
+"""
+
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from pytriton_ops.runtime import torch_private
 
+RUNS_ON_EVERY_CALL = torch.Tag.cudagraph_unsafe
 
-def keep_by_reference(buffer: Tensor) -> None:
-    """A compiled graph saves the buffer, and other microbatches add to it before its backward.
+_NAME = "pytriton_ops::keep_address"
+torch.library.define(
+    _NAME, "(Tensor tensor) -> ()", tags=[torch.Tag.pt2_compliant_tag, RUNS_ON_EVERY_CALL]
+)
+torch.library.impl(_NAME, "default", lambda _tensor: None)
+torch.library.register_fake(_NAME, lambda _tensor: None)
+_keep_address = torch.fx.node.has_side_effect(torch.ops.pytriton_ops.keep_address.default)
 
-    This is the mark that the compiler itself gives to tensors that are kept on `ctx`.
+
+def pin_address(tensor: Tensor) -> None:
+    """Call it in the public function, which is the part that Dynamo traces."""
+    if torch.compiler.is_dynamo_compiling():
+        torch_private.mark_input_static(tensor)
+
+
+def keep_by_reference(tensor: Tensor, operator: Any = None) -> None:
+    """Makes a compiled forward save the tensor itself, and lets others change it meanwhile.
+
+    Call it in the set-up of an operator's derivative. Name the `operator` if its forward takes the
+    tensor only to hand it to the derivative, and would as soon take None.
     """
-    from torch.fx.experimental import proxy_tensor
-
-    if proxy_tensor.get_proxy_mode() is not None:
-        for proxy in torch_private.proxies_of(buffer):
-            proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+    if not torch_private.is_tracing():
+        return
+    for proxy in torch_private.proxies_of(tensor):
+        node = proxy.node
+        if not any("tangents" in each.name for each in node.graph.find_nodes(op="placeholder")):
+            continue  # the backward is not part of this trace
+        # This is the mark that the compiler itself gives to tensors that are kept on `ctx`.
+        node.meta["saved_tensor_with_no_vc_check"] = True
+        for user in [user for user in node.users if user.target is operator]:
+            user.args = tuple(None if argument is node else argument for argument in user.args)
+        _keep_address(tensor)

@@ -51,6 +51,43 @@ zero_each = _find("torch:_foreach_zero_", _zero_each)
 dispatch_mode_count = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
 has_kernel_for = _find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
 proxies_of = _on_first_use("torch.fx.experimental.proxy_tensor:_get_proxies")
+is_under_func_transform = _find("torch:_C._are_functorch_transforms_active")
+
+
+def is_under_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_tracing() -> bool:
+    """Whether operators are being recorded into a graph by anything but Dynamo."""
+    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return dispatch_mode_count() > 0 and any(
+        torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FUNCTIONAL)
+    )
+
+
+def mark_input_static(tensor: Tensor) -> None:
+    """`mark_static_address` from inside traced code, for the input that `tensor` is or views."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_mark_input_static)
+
+
+def _mark_input_static(context: Any) -> None:
+    proxy = context.get_local("tensor").as_proxy()
+    memory = proxy.node.meta["example_value"].untyped_storage()
+    tracer = proxy.tracer
+    while tracer.parent is not None:  # as in a checkpoint
+        tracer = tracer.parent
+    for node in tracer.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("example_value")
+        if isinstance(value, Tensor) and value.untyped_storage() is memory:
+            node.meta.setdefault("tensor_dict", {}).setdefault(
+                "_dynamo_static_input_type", "unguarded"
+            )
+
 
 # The running backward pass.
 pass_names_no_inputs = _find("torch:autograd._is_checkpoint_valid")
@@ -58,6 +95,8 @@ current_pass_id = _find("torch:_C._current_graph_task_id")
 current_node = _find("torch:_C._current_autograd_node")
 will_run_node = _find("torch:_C._will_engine_execute_node")
 innermost_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
+pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")
+push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
 
 group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
 tree_flatten = _find("torch.utils._pytree:tree_flatten")

@@ -68,6 +68,29 @@ def test_each_gradient_uses_the_counts_of_its_own_time_in_a_pipeline(any_backend
     assert torch.equal(router.counts.cpu(), earlier)
 
 
+def offloaded(function, x):
+    with torch.autograd.graph.save_on_cpu():
+        return function(x)
+
+
+@pytest.mark.parametrize("inner", ["reentrant", "non-reentrant", "offloaded"])
+@pytest.mark.parametrize("outer", ["reentrant", "non-reentrant"])
+def test_nested_recomputes_count_once(outer, inner):
+    router, nest = Router(8, 2, "cuda"), {**RECOMPUTE, "offloaded": offloaded}[inner]
+
+    def block(x):  # what follows the router makes the outer recompute run all of it
+        return (nest(router, x * 2) + x.sum() * 0).exp().log()
+
+    earlier = 0
+    for seed in range(2):
+        logits = random_logits(12, 8, seed=seed)
+        RECOMPUTE[outer](block, logits).backward()
+        expected = reference.router(logits * 2, 2, aux_coeff=1.0, earlier_counts=earlier)
+        assert_close(logits.grad / 2, expected.aux_grad)
+        earlier = earlier + expected.counts
+    assert torch.equal(router.counts.cpu(), earlier) and earlier.sum() == 48
+
+
 @pytest.mark.parametrize("compiled", ["inside", "outside"])
 @pytest.mark.parametrize("recompute", RECOMPUTE)
 def test_compiled_and_recomputed(recompute, compiled):

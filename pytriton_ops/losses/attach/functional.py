@@ -6,20 +6,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pytriton_ops.losses.attach.eager import carry
-from pytriton_ops.losses.attach.traced import attach_traced, keep_traced
+from pytriton_ops.losses.attach import eager, traced
 from pytriton_ops.losses.checks import FLOATS, check_number, check_scalar_tensor, check_tensor
 from pytriton_ops.losses.scale import LossScale
 from pytriton_ops.runtime import torch_private
 
 Output = TypeVar("Output")
+Attach = Callable[..., Sequence[Tensor]]
 
 
 def attach_loss(output: Output, loss: Tensor, scale: float | Tensor | LossScale = 1.0) -> Output:
     """Returns `output`, such that backward through it also sends `scale` into `loss`.
 
     That happens once per call of this function, whichever tensors of the result are used, and in
-    however many backward calls. The result shares the memory of `output`, but holds no view.
+    however many `backward()` calls. A pass that names its inputs, as `autograd.grad` does, includes
+    the loss and does not count. The result shares the memory of `output`, but holds no view.
 
     Args:
         output: A tensor, or any nesting of dicts, lists and tuples with a floating tensor in it.
@@ -33,18 +34,7 @@ def attach_loss(output: Output, loss: Tensor, scale: float | Tensor | LossScale 
         check_scalar_tensor("scale", value, loss.device)
     else:
         check_number("scale", value)
-    if torch.compiler.is_compiling():
-        return _map_carriers(output, lambda carriers: attach_traced(carriers, loss, value))
-
-    shape, dtype, device = loss.shape, loss.dtype, loss.device
-
-    def make_gradients() -> list[Tensor]:
-        if isinstance(value, Tensor):  # a copy, since autograd may keep it or add to it
-            return [value.detach().to(dtype, copy=True).reshape(()).expand(shape)]
-        return [torch.full(shape, value, dtype=dtype, device=device)]
-
-    riders = [loss] if loss.requires_grad else []
-    return _map_carriers(output, lambda carriers: carry(carriers, riders, make_gradients))
+    return _map_outputs("attach_loss", output, eager.attach_loss, traced.attach_loss, loss, value)
 
 
 def keep_in_graph(output: Output, tensors: Tensor | Iterable[Tensor]) -> Output:
@@ -63,31 +53,33 @@ def keep_in_graph(output: Output, tensors: Tensor | Iterable[Tensor]) -> Output:
             raise TypeError(
                 f"tensors[{position}] is of type {type(tensor).__name__}; expected a tensor"
             )
-    riders = [tensor for tensor in given if tensor.requires_grad]
-    if torch.compiler.is_compiling():
-        return _map_carriers(output, lambda carriers: keep_traced(carriers, riders))
-
-    templates = [rider.detach() for rider in riders]
-
-    def make_gradients() -> list[Tensor]:
-        return [torch.zeros_like(template) for template in templates]
-
-    return _map_carriers(output, lambda carriers: carry(carriers, riders, make_gradients))
+    return _map_outputs("keep_in_graph", output, eager.keep_in_graph, traced.keep_in_graph, given)
 
 
-def _map_carriers(output: Output, wrap: Callable[[list[Tensor]], Sequence[Tensor]]) -> Output:
+def _map_outputs(name: str, output: Output, run: Attach, trace: Attach, *arguments: Any) -> Output:
     """Replaces the tensors that need a gradient or, if none does, those that could have one."""
+    if torch_private.is_under_func_transform() or torch_private.is_under_forward_ad():
+        raise RuntimeError(
+            f"{name} acts on backward passes only, and was called under a torch.func transform or "
+            "forward-mode AD; return the tensors from the function instead"
+        )
     leaves, structure = torch_private.tree_flatten(output)
-    floating = [place for place, leaf in enumerate(leaves) if _can_carry(leaf)]
-    if not floating:
+    places = [place for place, leaf in enumerate(leaves) if _can_carry(leaf)]
+    if not places:
         held = [str(x.dtype) if isinstance(x, Tensor) else type(x).__name__ for x in leaves]
         raise ValueError(
             f"nothing in output can carry a gradient: it holds {', '.join(held) or 'nothing'}; "
             "expected a floating tensor, alone or in dicts, lists and tuples"
         )
-    places = [place for place in floating if leaves[place].requires_grad] or floating
-    wrapped = dict(zip(places, wrap([leaves[place] for place in places]), strict=True))
-    leaves = [wrapped[i] if i in wrapped else _without_base(x) for i, x in enumerate(leaves)]
+    is_compiled = torch.compiler.is_dynamo_compiling()
+    is_recorded = torch.compiler.is_exporting() if is_compiled else torch_private.is_tracing()
+    if not is_recorded:  # a recorded program may be given other inputs that need gradients
+        places = [place for place in places if leaves[place].requires_grad] or places
+    chosen = [leaves[place] for place in places]
+    is_traced = is_compiled or is_recorded
+    results = trace(chosen, *arguments, is_recorded) if is_traced else run(chosen, *arguments)
+    new = dict(zip(places, results, strict=True))
+    leaves = [new[i] if i in new else _without_base(leaf) for i, leaf in enumerate(leaves)]
     return torch_private.tree_unflatten(leaves, structure)
 
 

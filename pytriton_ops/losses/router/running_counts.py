@@ -4,7 +4,8 @@ Reentrant checkpointing (Megatron's too) runs first without gradients and then w
 second pass adds. Non-reentrant checkpointing has gradients on in both: the first pass adds.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,5 +31,18 @@ def in_non_reentrant_recompute() -> bool:
     """Torch has no query for this, so it is told by names, and tests hold them to it."""
     if backward_pass.running_compiled_node() is not None:
         return True  # a checkpoint inside a compiled region
-    hooks = torch_private.innermost_saved_tensor_hooks(True)
-    return hooks is not None and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
+    return any("_recomputation_hook" in getattr(pack, "__qualname__", "") for pack in _pack_hooks())
+
+
+def _pack_hooks() -> list[Callable[..., Any]]:
+    """Of all open saved-tensor contexts: an inner checkpoint or an offload hides the recompute's.
+
+    Torch shows only the innermost, so they are taken off its stack and put back.
+    """
+    stack = []
+    while (hooks := torch_private.innermost_saved_tensor_hooks(True)) is not None:
+        stack.append(hooks)
+        torch_private.pop_saved_tensor_hooks()
+    for hooks in reversed(stack):
+        torch_private.push_saved_tensor_hooks(*hooks)
+    return [pack for pack, _ in stack]

@@ -115,6 +115,55 @@ def test_autograd_grad_works_or_says_why_not():
     assert w.grad is None
 
 
+@pytest.mark.parametrize("probed", ["another weight", "the router"])
+def test_a_probe_includes_the_loss_and_does_not_use_it_up(maybe_compile, probed):
+    x, w = leaf(3.0), leaf(5.0)
+    with torch._functorch.config.patch(donated_buffer=False):
+        loss = maybe_compile(lambda: attach_loss(x.square(), w.square(), 2.0))().sum()
+        target, expected = (x, 6) if probed == "another weight" else (w, 20)
+        for _ in range(2):
+            assert torch.autograd.grad(loss, target, retain_graph=True)[0].item() == expected
+        loss.backward(retain_graph=True)
+        assert torch.autograd.grad(loss, target)[0].item() == expected
+    assert (x.grad.item(), w.grad.item()) == (6, 20)
+
+
+def test_a_probe_through_two_outputs_includes_the_loss_once():
+    x, w = leaf(3.0), leaf(5.0)
+    first, second = attach_loss((x.square(), x.pow(3)), w, 2.0)
+    assert torch.autograd.grad(first + second, w)[0].item() == 2
+
+
+def test_a_probe_does_not_use_up_a_kept_parameters_zeros(maybe_compile):
+    x, unused = leaf(3.0), leaf(math.inf)
+    output = maybe_compile(lambda: keep_in_graph(x * 2, unused))()
+    torch.autograd.grad(output, x, retain_graph=True)
+    output.backward()
+    assert unused.grad.item() == 0
+
+
+def test_differentiating_a_gradient_does_not_send_the_scale_again():
+    x = leaf(3.0)
+    (grad,) = torch.autograd.grad(attach_loss(x * 1, x.pow(3)).square(), x, create_graph=True)
+    assert grad.item() == 6 + 27
+    with pytest.raises(RuntimeError, match="attach_loss has no second derivative"):
+        grad.backward()
+
+    with pytest.warns(UserWarning, match="create_graph"):
+        attach_loss(x * 1, x.pow(3)).square().backward(create_graph=True)
+    assert torch.autograd.grad(x.grad, x)[0].item() == 2 + 18
+
+
+def test_the_same_loss_attached_twice_is_sent_twice(maybe_compile):
+    x = leaf(3.0)
+
+    def twice(hidden, loss):
+        return attach_loss(hidden, loss) + attach_loss(hidden, loss)
+
+    maybe_compile(twice)(x * 2, x.square()).backward()
+    assert x.grad.item() == 2 * (2 + 6)
+
+
 def test_an_output_that_is_dropped_frees_its_graph_without_the_collector():
     gc.disable()
     try:
