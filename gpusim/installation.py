@@ -27,7 +27,7 @@ def install(
     """Call this before torch is imported, and again, if need be, until torch first uses CUDA.
 
     Args:
-        profile: "h100" or "l40s".
+        profile: A name in `gpusim.profiles.PROFILES`, such as "h100" or "l40s".
         caching_allocator: Keep torch's allocator, which CUDA graphs need. Without it every tensor
             is its own allocation, so that every access is checked against the tensor's size.
         timing_only: Let launches and operators return at once, to measure host time. Tensors then

@@ -49,3 +49,13 @@ PROFILES = {
         memory_bus_bits=384,
     ),
 }
+
+
+def _h100_as(architecture: int) -> Profile:
+    profile = Profile.from_buffer_copy(PROFILES["h100"])
+    profile.name, profile.architecture = b"Simulated future GPU (gpusim)", architecture
+    return profile
+
+
+# GPUs that the compilers do not know: one of a known major version, and one of an unknown.
+PROFILES |= {"sm_109": _h100_as(109), "sm_190": _h100_as(190)}

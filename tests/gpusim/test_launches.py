@@ -10,6 +10,7 @@ import torch
 
 import gpusim
 from pytriton_ops import _C
+from pytriton_ops.runtime.cuda import nvrtc
 from tests.gpusim.kernels import (
     compile_cubin,
     floats,
@@ -176,6 +177,25 @@ def describe_and_try_a_dependent_launch():
 def test_the_smaller_profile():
     found = run_in_process(describe_and_try_a_dependent_launch, profile="l40s", sm_count=4)
     assert found == (8, 9, 99 << 10, 4)
+
+
+def load_modules_for(*targets):
+    def loads(target):
+        source = {"planted.cu": FILL}
+        cubin = nvrtc().compile("planted.cu", source, [f"--gpu-architecture={target}", "-lineinfo"])
+        try:
+            _C.Kernel(0, cubin, "planted", 32, 0)
+        except RuntimeError as error:
+            assert f"a module for {target} cannot run on sm_109" in str(error)
+            return False
+        return True
+
+    return list(filter(loads, targets))
+
+
+def test_a_cubin_runs_on_later_minor_versions_unless_it_is_architecture_specific():
+    targets = "sm_90", "sm_100", "sm_100a", "sm_103", "sm_120"
+    assert run_in_process(load_modules_for, *targets, profile="sm_109") == ["sm_100", "sm_103"]
 
 
 def test_the_command_line(tmp_path):

@@ -61,8 +61,11 @@ EXPORT Status cuModuleLoadData(LoadedModule** loaded, const void* image) {
     std::unique_ptr<LoadedModule> made(new LoadedModule{{image, current_context().device}});
     const int built_for = made->module.architecture, device = settings.profile.architecture;
     const bool is_cubin = !made->module.cubin.resources.empty();
-    if (built_for > device || (is_cubin && built_for && built_for / 10 != device / 10)) {
-      fail(kNoBinaryForGpu, "a module for sm_", built_for, " cannot run on sm_", device);
+    const bool is_specific = made->module.is_architecture_specific;
+    if (built_for > device || (is_specific && built_for != device) ||
+        (is_cubin && built_for && built_for / 10 != device / 10)) {
+      fail(kNoBinaryForGpu, "a module for sm_", built_for, is_specific ? "a" : "",
+           " cannot run on sm_", device);
     }
     *loaded = made.release();
   });

@@ -14,7 +14,9 @@ Module::Module(const void* image, int device)
   for (Cursor cursor(tokens, 0); !cursor.at_end();) {
     const Token word = cursor.next();
     if (word == ".target") {
-      architecture = std::atoi(cursor.next().data() + std::strlen("sm_"));
+      const Token target = cursor.next();
+      architecture = std::atoi(target.data() + std::strlen("sm_"));
+      is_architecture_specific = target.ends_with('a');
     } else if (word == ".entry" || word == ".func") {
       read_function(cursor);
     } else if (word == ".shared") {

@@ -24,7 +24,8 @@ class Module {
   std::vector<Token> tokens;
   int device;
   int architecture = 0;
-  std::map<Token, size_t> functions;  // the token after `.entry` or `.func`
+  bool is_architecture_specific = false;  // as sm_90a, which runs on no later GPU
+  std::map<Token, size_t> functions;      // the token after `.entry` or `.func`
   std::map<Token, Declaration> shared_variables;
   std::map<Token, void*> global_variables;
 
