@@ -141,11 +141,12 @@ def _serve(connection: Connection, setting: Setting) -> None:
 def _attempt(job: Job) -> Outcome:
     import torch
 
-    from pytriton_ops.norm import dispatch, rules
+    from pytriton_ops.norm import rules
+    from pytriton_ops.runtime.operator import forget_prepared_calls
 
     try:
         rules.RULES = replace(rules.Rules(), **job.rules)  # type: ignore[arg-type]
-        dispatch.forget_plans()
+        forget_prepared_calls()
         module, _, name = job.function.partition(".")
         value = getattr(importlib.import_module(f"bench.measure.{module}"), name)(*job.arguments)
         gc.collect()  # autograd graphs hold gigabytes, and CUDA graphs must not die in a capture

@@ -1,43 +1,19 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "call_key.h"
+#include "call_cache.h"
 #include "fast_method.h"
-#include "launcher.h"
 #include "nvrtc.h"
+#include "prepared_call.h"
 
 namespace py = pybind11;
 using namespace pytriton_ops;
 
 namespace {
 
-// An int, None, or a tensor. Asking the tensor through Python keeps torch's headers out.
-uint64_t address_of(PyObject* value) {
-  if (value == Py_None) return 0;
-  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
-  const auto number = py::reinterpret_steal<py::object>(
-      PyLong_Check(value) ? Py_NewRef(value) : PyObject_CallMethodNoArgs(value, data_ptr));
-  const uint64_t address = number ? PyLong_AsUnsignedLongLong(number.ptr()) : UINT64_MAX;
-  if (address == UINT64_MAX && PyErr_Occurred()) throw py::error_already_set();
-  return address;
-}
-
-// Arguments: the stream, then the addresses. This is the hot path, so it reads them directly.
-py::object run(const Launcher& launcher, PyObject* const* arguments, size_t count) {
-  if (count < 1 || count > Launcher::kMaxArguments) {
-    throw std::invalid_argument("expected a stream, then the addresses");
-  }
-  uint64_t values[Launcher::kMaxArguments];
-  for (size_t i = 0; i < count; ++i) values[i] = address_of(arguments[i]);
-  {
-    const py::gil_scoped_release launches_may_block;
-    launcher.run(reinterpret_cast<Stream>(values[0]), values + 1, count - 1);
-  }
-  return py::none();
-}
-
-py::object key_of(const CallKeys& keys, PyObject* const* tensors, size_t count) {
-  return keys.of(tensors, count);
+void run(const Launcher& launcher, uintptr_t stream, std::vector<uint64_t> words) {
+  words.resize(launcher.word_count());
+  launcher.run(reinterpret_cast<Stream>(stream), words.data());
 }
 
 py::bytes compile(const Nvrtc& nvrtc, const std::string& main_file,
@@ -57,10 +33,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("driver_version", &driver_version);
   module.def("device_attribute", &device_attribute);
 
-  py::class_<CallKeys>(module, "CallKeys")
-      .def(py::init<const py::object&, std::string>())
-      .def_property_readonly("of", &bound<CallKeys, key_of>);
-
   py::class_<Nvrtc>(module, "Nvrtc")
       .def(py::init<const std::string&>())
       .def("version", &Nvrtc::version)
@@ -72,7 +44,36 @@ PYBIND11_MODULE(_C, module) {
            py::call_guard<py::gil_scoped_release>());
 
   py::class_<Launcher>(module, "Launcher")
-      .def(py::init<>())
-      .def("add", &Launcher::add)
-      .def_property_readonly("run", &bound<Launcher, run>);
+      .def(py::init<std::shared_ptr<Kernel>, std::array<unsigned, 3>, std::vector<size_t>, bool>())
+      .def("run", &run);
+
+  py::class_<Tensors>(module, "Tensors")
+      .def(py::init<const py::object&, std::vector<py::type>, py::object>());
+
+  py::enum_<PreparedCall::Reading>(module, "Reading")
+      .value("ADDRESS", PreparedCall::Reading::kAddress)
+      .value("FLOAT", PreparedCall::Reading::kFloat)
+      .value("INTEGER", PreparedCall::Reading::kInteger);
+  py::class_<PreparedCall>(module, "PreparedCall")
+      .def(py::init<const Tensors&, int, size_t, py::object, py::object, py::object>(),
+           py::keep_alive<1, 2>())
+      .def("add_host_step", &PreparedCall::add_host_step)
+      .def("add_launch", &PreparedCall::add_launch)
+      .def("set_results", &PreparedCall::set_results)
+      .def_property_readonly("run", &bound<PreparedCall, &PreparedCall::run>);
+  module.def("observe_launches", &PreparedCall::observe_launches);
+
+  py::enum_<CallCache::Kind>(module, "Kind")
+      .value("TENSOR", CallCache::Kind::kTensor)
+      .value("OPTIONAL_TENSOR", CallCache::Kind::kOptionalTensor)
+      .value("TENSOR_LIST", CallCache::Kind::kTensorList)
+      .value("NUMBER", CallCache::Kind::kNumber)
+      .value("OPTION", CallCache::Kind::kOption);
+  py::class_<CallCache>(module, "CallCache")
+      .def(py::init<const Tensors&, std::vector<CallCache::Kind>, std::string,
+                    std::vector<py::object>, py::object>(),
+           py::keep_alive<1, 2>())
+      .def("clear", &CallCache::clear)
+      .def_property_readonly("is_plain", &bound<CallCache, &CallCache::is_plain>)
+      .def_property_readonly("run", &bound<CallCache, &CallCache::run>);
 }

@@ -1,5 +1,5 @@
-// Binds a method that every launch calls. pybind11's own dispatch would build a tuple and try
-// overloads each time.
+// Calls between Python and C++ that every launch makes. pybind11's own dispatch would build a tuple
+// and try overloads each time.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -8,18 +8,22 @@
 
 namespace pytriton_ops {
 
-template <class Self>
-using FastMethod = pybind11::object (*)(const Self&, PyObject* const* arguments, size_t count);
+// Calls a Python function without building a tuple.
+inline pybind11::object call(pybind11::handle function, PyObject* const* arguments = nullptr,
+                             size_t count = 0) {
+  PyObject* result = PyObject_Vectorcall(function.ptr(), arguments, count, nullptr);
+  if (!result) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(result);
+}
 
 // A Python callable that takes positional arguments, and keeps `self` alive.
-template <class Self, FastMethod<Self> kMethod>
+template <class Self, auto kMethod>
 pybind11::object bound(const pybind11::object& self) {
-  static constexpr auto call = [](PyObject* owner, PyObject* const* arguments,
-                                  Py_ssize_t count) -> PyObject* {
+  static constexpr auto entry = [](PyObject* owner, PyObject* const* arguments,
+                                   Py_ssize_t count) -> PyObject* {
     try {
-      const auto* target =
-          static_cast<const Self*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(owner, 0), nullptr));
-      return kMethod(*target, arguments, count).release().ptr();
+      auto* target = static_cast<Self*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(owner, 0), nullptr));
+      return (target->*kMethod)(arguments, count).release().ptr();
     } catch (pybind11::error_already_set& error) {
       error.restore();
     } catch (const std::invalid_argument& error) {
@@ -30,9 +34,9 @@ pybind11::object bound(const pybind11::object& self) {
     return nullptr;
   };
   static PyMethodDef definition = {
-      "call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call)), METH_FASTCALL,
+      "call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+entry)), METH_FASTCALL,
       nullptr};
-  const auto owner = pybind11::make_tuple(pybind11::capsule(self.cast<const Self*>()), self);
+  const auto owner = pybind11::make_tuple(pybind11::capsule(self.cast<Self*>()), self);
   PyObject* function = PyCFunction_New(&definition, owner.ptr());
   if (!function) throw pybind11::error_already_set();
   return pybind11::reinterpret_steal<pybind11::object>(function);

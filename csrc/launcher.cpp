@@ -1,6 +1,6 @@
 #include "launcher.h"
 
-#include <algorithm>
+#include <numeric>
 
 namespace pytriton_ops {
 namespace {
@@ -36,46 +36,36 @@ Kernel::Kernel(int device_index, const std::string& cubin, std::string name, uns
   }
 }
 
-void Launcher::add(std::shared_ptr<Kernel> kernel, std::array<unsigned, 3> grid,
-                   std::vector<Argument> arguments, bool dependent) {
-  if (arguments.size() > kMaxArguments) throw std::length_error("too many kernel arguments");
-  for (const Argument& argument : arguments) {
-    if (const size_t* slot = std::get_if<size_t>(&argument)) {
-      addresses_needed_ = std::max(addresses_needed_, *slot + 1);
-    }
+Launcher::Launcher(std::shared_ptr<Kernel> kernel, std::array<unsigned, 3> grid,
+                   std::vector<size_t> words_per_parameter, bool dependent)
+    : kernel_(std::move(kernel)),
+      grid_(grid),
+      words_per_parameter_(std::move(words_per_parameter)),
+      word_count_(std::accumulate(words_per_parameter_.begin(), words_per_parameter_.end(), 0)),
+      dependent_(dependent) {
+  if (word_count_ > kMaxWords || words_per_parameter_.size() > kMaxWords) {
+    throw std::length_error("too many kernel arguments");
   }
-  steps_.push_back({std::move(kernel), grid, std::move(arguments), dependent});
 }
 
-void Launcher::run(Stream stream, uint64_t* addresses, size_t address_count) const {
-  if (address_count < addresses_needed_) {
-    throw std::invalid_argument("got " + std::to_string(address_count) + " addresses, expected " +
-                                std::to_string(addresses_needed_));
+void Launcher::run(Stream stream, uint64_t* words) const {
+  void* parameters[kMaxWords];
+  for (size_t i = 0; i < words_per_parameter_.size(); ++i) {
+    parameters[i] = words;
+    words += words_per_parameter_[i];
   }
-  for (const Step& step : steps_) {
-    const Driver& driver = Driver::get();
-    const Kernel& kernel = *step.kernel;
-    const ContextScope on_device(kernel.context);
 
-    void* parameters[kMaxArguments];
-    for (size_t i = 0; i < step.arguments.size(); ++i) {
-      if (const size_t* slot = std::get_if<size_t>(&step.arguments[i])) {
-        parameters[i] = &addresses[*slot];
-      } else {
-        parameters[i] = const_cast<char*>(std::get<std::string>(step.arguments[i]).data());
-      }
-    }
-
-    LaunchAttribute overlap{kLaunchProgrammaticStreamSerialization, {1}};
-    const LaunchConfig config{{step.grid[0], step.grid[1], step.grid[2]},
-                              {kernel.threads, 1, 1},
-                              kernel.shared_bytes,
-                              stream,
-                              &overlap,
-                              step.dependent ? 1u : 0u};
-    if (const Status status = driver.launch(&config, kernel.function, parameters, nullptr)) {
-      driver.fail(status, "launching " + kernel.name);
-    }
+  const Driver& driver = Driver::get();
+  const ContextScope on_device(kernel_->context);
+  LaunchAttribute overlap{kLaunchProgrammaticStreamSerialization, {1}};
+  const LaunchConfig config{{grid_[0], grid_[1], grid_[2]},
+                            {kernel_->threads, 1, 1},
+                            kernel_->shared_bytes,
+                            stream,
+                            &overlap,
+                            dependent_ ? 1u : 0u};
+  if (const Status status = driver.launch(&config, kernel_->function, parameters, nullptr)) {
+    driver.fail(status, "launching " + kernel_->name);
   }
 }
 

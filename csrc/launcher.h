@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "driver.h"
@@ -23,28 +22,26 @@ struct Kernel {
   Function function = nullptr;
 };
 
-// One or more launches with everything fixed but the stream and the tensors' addresses.
+// A launch with everything fixed but its stream and the values of its parameters. Each parameter
+// takes one or more 64-bit words, and a float lies in the low half of its word.
 class Launcher {
  public:
-  static constexpr size_t kMaxArguments = 64;
-
-  // Which of the addresses given to `run` to pass, or else the argument's own bytes.
-  using Argument = std::variant<size_t, std::string>;
+  static constexpr size_t kMaxWords = 128;
 
   // A `dependent` launch may start before the kernel ahead of it ends, and must wait for it itself.
-  void add(std::shared_ptr<Kernel> kernel, std::array<unsigned, 3> grid,
-           std::vector<Argument> arguments, bool dependent);
-  void run(Stream stream, uint64_t* addresses, size_t address_count) const;
+  Launcher(std::shared_ptr<Kernel> kernel, std::array<unsigned, 3> grid,
+           std::vector<size_t> words_per_parameter, bool dependent);
+
+  const Kernel& kernel() const { return *kernel_; }
+  size_t word_count() const { return word_count_; }
+  void run(Stream stream, uint64_t* words) const;
 
  private:
-  struct Step {
-    std::shared_ptr<Kernel> kernel;
-    std::array<unsigned, 3> grid;
-    std::vector<Argument> arguments;
-    bool dependent;
-  };
-  std::vector<Step> steps_;
-  size_t addresses_needed_ = 0;
+  std::shared_ptr<Kernel> kernel_;
+  std::array<unsigned, 3> grid_;
+  std::vector<size_t> words_per_parameter_;
+  size_t word_count_;
+  bool dependent_;
 };
 
 }  // namespace pytriton_ops

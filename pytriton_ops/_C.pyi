@@ -1,13 +1,12 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, TypeAlias
 
-from torch import Tensor
+_Function: TypeAlias = Callable[..., Any]
 
 def driver_version() -> int: ...
 def device_attribute(device_index: int, attribute: int, /) -> int: ...
-
-class CallKeys:
-    def __init__(self, exchange_api: object, variable: str, /) -> None: ...
-    def of(self, *tensors: Tensor | None) -> bytes | None: ...
+def observe_launches(observer: Callable[[str], object] | None, /) -> None: ...
 
 class Nvrtc:
     def __init__(self, path: str, /) -> None: ...
@@ -23,12 +22,56 @@ class Kernel:
     ) -> None: ...
 
 class Launcher:
-    def add(
+    def __init__(
+        self, kernel: Kernel, grid: Sequence[int], words: Sequence[int], dependent: bool, /
+    ) -> None: ...
+    def run(self, stream: int, words: Sequence[int], /) -> None: ...
+
+class Tensors:
+    def __init__(
+        self, exchange_api: object, plain_types: Sequence[type], is_negated: _Function, /
+    ) -> None: ...
+
+class Reading(Enum):
+    ADDRESS = 0
+    FLOAT = 1
+    INTEGER = 2
+
+class PreparedCall:
+    def __init__(
         self,
-        kernel: Kernel,
-        grid: Sequence[int],
-        arguments: Sequence[int | bytes],
-        dependent: bool,
+        tensors: Tensors,
+        device_index: int,
+        argument_count: int,
+        current_device: _Function,
+        current_stream: _Function,
+        on_device: _Function,
         /,
     ) -> None: ...
-    def run(self, stream: int, /, *addresses: Tensor | int | None) -> None: ...
+    def add_host_step(self, function: _Function, slots: Sequence[int], /) -> None: ...
+    def add_launch(
+        self, launcher: Launcher, words: Sequence[int], reads: Sequence[tuple[int, int, Reading]], /
+    ) -> None: ...
+    def set_results(self, slots: Sequence[int | None], /) -> None: ...
+    def run(self, *arguments: object) -> tuple[Any, ...]: ...
+
+class Kind(Enum):
+    TENSOR = 0
+    OPTIONAL_TENSOR = 1
+    TENSOR_LIST = 2
+    NUMBER = 3
+    OPTION = 4
+
+class CallCache:
+    def __init__(
+        self,
+        tensors: Tensors,
+        kinds: Sequence[Kind],
+        variable: str,
+        watchers: Sequence[_Function],
+        prepare: _Function,
+        /,
+    ) -> None: ...
+    def clear(self) -> None: ...
+    def is_plain(self, *arguments: object) -> bool: ...
+    def run(self, *arguments: object) -> tuple[Any, ...]: ...

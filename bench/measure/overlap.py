@@ -1,8 +1,6 @@
 """Device time beside a kernel that holds some SMs. It takes no bandwidth, as a collective would."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -10,9 +8,9 @@ import torch
 
 import gpusim
 from bench.measure.replay import Replay, effort, reported
+from pytriton_ops import _C
 from pytriton_ops.runtime.cuda import nvrtc
 from pytriton_ops.runtime.device import describe_device
-from pytriton_ops.runtime.launch import Argument, Binary, Step, bind, current_stream
 
 _SOURCE = Path(__file__).with_name("hold_sms.cu")
 _PATIENCE = 20  # how many times slower than alone the work may run before the holder gives up
@@ -38,22 +36,18 @@ def time_beside_holder(replay: Replay) -> float | None:
     signals = torch.zeros(3, dtype=torch.int32, device="cuda")
     address = signals.data_ptr()
     # Loading a kernel may wait for all that run, so all three are loaded before one starts.
-    hold, wait, release = (
-        bind(device, [step])
-        for step in (
-            Step(_Kernel("hold_sms", device.shared_bytes), (blocks,), [address, polls]),
-            Step(_Kernel("wait_for_holder"), (1,), [address, blocks, polls]),
-            Step(_Kernel("release_holder"), (1,), [address]),
-        )
-    )
+    hold = _C.Launcher(_kernel("hold_sms", device.shared_bytes), (blocks, 1, 1), [1, 1], False)
+    wait = _C.Launcher(_kernel("wait_for_holder"), (1, 1, 1), [1, 1, 1], False)
+    release = _C.Launcher(_kernel("release_holder"), (1, 1, 1), [1], False)
     holder_stream = _holder_stream().cuda_stream
+    own_stream = torch.cuda.current_stream().cuda_stream
     torch.cuda.synchronize()
-    hold.run(holder_stream)
+    hold.run(holder_stream, [address, polls])
     try:
-        wait.run(current_stream(0))
+        wait.run(own_stream, [address, blocks, polls])
         samples = replay.sample(replays)
     finally:
-        release.run(current_stream(0))
+        release.run(own_stream, [address])
         torch.cuda.synchronize()
     arrived, released, gave_up = signals.tolist()
     if (arrived, released) != (blocks, 1):
@@ -61,16 +55,9 @@ def time_beside_holder(replay: Replay) -> float | None:
     return None if gave_up else reported(statistics.median(samples))
 
 
-@dataclass(frozen=True)
-class _Kernel:
-    name: str
-    shared_bytes: int = 0
-
-    def compile(self, arch: int) -> Binary:
-        return Binary(self.name, _cubin(arch), 1, self.shared_bytes)
-
-    def parameters(self, arguments: Sequence[Argument]) -> Sequence[Argument]:
-        return arguments
+@cache
+def _kernel(name: str, shared_bytes: int = 0) -> _C.Kernel:
+    return _C.Kernel(0, _cubin(describe_device(0).arch), name, 1, shared_bytes)
 
 
 @cache

@@ -11,23 +11,20 @@ from torch import Tensor
 from torchtitan.config.override import derive, override
 from torchtitan.models.common import RMSNorm
 
-from pytriton_ops.norm import autograd
-from pytriton_ops.norm.checks import check_options
-from pytriton_ops.norm.functional import rms_norm
-from pytriton_ops.norm.problem import Options
+from pytriton_ops.norm import RMSNormFunction, check_settings, rms_norm
+from pytriton_ops.runtime.backends import Backend
 
 __all__ = ["FusedRMSNorm", "fused_rms_norm"]
 
 
-@spmd_types.register_decomposition(autograd.RMSNormFunction)
+@spmd_types.register_decomposition(RMSNormFunction)
 def _shards_like(x: Tensor, residual: Tensor | None, weight: Tensor | None, settings: Any) -> Any:
     """Tells --debug.spmd_typechecking how results are sharded. Its values are never computed."""
-    _into, _options, returns_sum, _as_operator = settings
     # Detached, or checkpointing would count tensors that a recomputation does not save.
     total = x.detach() if residual is None else x.detach() + residual.detach()
     y = total * (total * total).sum(-1, keepdim=True).rsqrt()
     y = y if weight is None else y * weight.detach()
-    return (y, total) if returns_sum else y
+    return (y, total) if RMSNormFunction.returns_sum(settings) else y
 
 
 class FusedRMSNorm(RMSNorm):
@@ -36,11 +33,11 @@ class FusedRMSNorm(RMSNorm):
     @dataclass(kw_only=True, slots=True)
     class Config(RMSNorm.Config):
         sm_margin: int = 0
-        backend: str | None = None
+        backend: Backend | None = None
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        check_options(Options(config.eps, sm_margin=config.sm_margin, backend=config.backend))
+        check_settings(config.eps, sm_margin=config.sm_margin, backend=config.backend)
         self.sm_margin = config.sm_margin
         self.backend = config.backend
 
@@ -53,7 +50,7 @@ class FusedRMSNorm(RMSNorm):
 # Subclasses, such as RMSGainCenterNorm, compute something else.
 @override(target=RMSNorm.Config, exact=True, description="pytriton_ops' fused RMSNorm")
 def fused_rms_norm(
-    config: RMSNorm.Config, *, sm_margin: int = 0, backend: str | None = None
+    config: RMSNorm.Config, *, sm_margin: int = 0, backend: Backend | None = None
 ) -> FusedRMSNorm.Config:
     """The override. Its options are those of `rms_norm`, given as JSON after an equals sign."""
     return derive(config, FusedRMSNorm.Config, sm_margin=sm_margin, backend=backend)

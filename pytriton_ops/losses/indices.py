@@ -2,7 +2,7 @@
 
 import torch
 
-from pytriton_ops.losses.checks import INDICES, check_integer, check_tensor
+from pytriton_ops.runtime.checks import INDICES, check_integer, check_tensor
 
 
 def check_indices(

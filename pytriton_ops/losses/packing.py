@@ -5,13 +5,15 @@ from typing import Literal, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pytriton_ops.losses.checks import (
+from pytriton_ops.runtime.checks import (
     INDICES,
     check_choice,
-    check_group,
+    check_info,
     check_integer,
-    check_tensor,
+    check_is_local,
 )
+from pytriton_ops.runtime.groups import check_group
+from pytriton_ops.runtime.problem import TensorInfo
 
 CpLayout = Literal["zigzag", "contiguous"]
 
@@ -49,21 +51,24 @@ def sharding_of(length: int, group: dist.ProcessGroup | None, layout: str | None
     return Sharding(length, group.rank(), group.size(), layout == "zigzag")
 
 
-def check_cu_seqlens(
-    cu_seqlens: torch.Tensor, device: torch.device | None, sharding: Sharding, read_values: bool
-) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, INDICES, device)
-    if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 2:
+def check_cu_seqlens(info: TensorInfo, device: torch.device | None = None) -> None:
+    check_info(info, INDICES, device)
+    if len(info.shape) != 1 or info.shape[0] < 2:
         raise ValueError(
-            f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; expected (documents + 1,), "
+            f"cu_seqlens has shape {info.shape}; expected (documents + 1,), "
             "for at least one document"
         )
-    if read_values:
-        _check_boundaries(cu_seqlens.tolist(), sharding)
 
 
-def _check_boundaries(boundaries: list[int], sharding: Sharding) -> None:
-    total = sharding.global_length
+def _check_tensor(cu_seqlens: torch.Tensor) -> None:
+    check_is_local("cu_seqlens", cu_seqlens)
+    check_cu_seqlens(TensorInfo.of(cu_seqlens, "cu_seqlens"))
+
+
+def check_boundaries(cu_seqlens: torch.Tensor, sharding: Sharding) -> None:
+    """Reads their values, and so synchronises."""
+    _check_tensor(cu_seqlens)
+    boundaries, total = cu_seqlens.tolist(), sharding.global_length
     for position, value in enumerate(boundaries):
         if position == 0 and value != 0:
             expected = "0"
@@ -81,7 +86,7 @@ def _check_boundaries(boundaries: list[int], sharding: Sharding) -> None:
 
 
 def is_malformed(cu_seqlens: torch.Tensor, sharding: Sharding) -> torch.Tensor:
-    """The rules of `_check_boundaries`, as a boolean that stays on the device."""
+    """The rules of `check_boundaries`, as a boolean that stays on the device."""
     return (
         (cu_seqlens[0] != 0)
         | (cu_seqlens[-1] != sharding.global_length)
@@ -110,7 +115,9 @@ def sequence_ids_from_cu_seqlens(
     """
     check_integer("num_tokens", num_tokens, 0)
     sharding = sharding_of(num_tokens, cp_group, cp_layout)
-    check_cu_seqlens(cu_seqlens, None, sharding, read_values=check)
+    _check_tensor(cu_seqlens)
+    if check:
+        check_boundaries(cu_seqlens, sharding)
 
     positions = torch.arange(num_tokens, device=cu_seqlens.device)
     if sharding.zigzag:  # every rank holds an equal part of each document

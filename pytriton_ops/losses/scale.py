@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from pytriton_ops.losses.checks import (
+from pytriton_ops.runtime.checks import (
     check_choice,
     check_integer,
     check_number,

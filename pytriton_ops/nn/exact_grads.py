@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pytriton_ops.nn.exact_groups import Over, groups_of
-from pytriton_ops.norm import dtensor
+from pytriton_ops.norm import subclasses
 from pytriton_ops.norm.exact import digits
 from pytriton_ops.norm.exact.exact_sum import ExactSum
 from pytriton_ops.runtime import torch_private
@@ -166,7 +166,7 @@ def _add_to_gradient(weight: Any, value: Tensor) -> None:
 
 def _like(target: Any, value: Tensor) -> Tensor:
     """The value on the target's device and, with no communication, in its placements."""
-    if dtensor.is_among(target):
+    if subclasses.has_dtensor(target):
         from torch.distributed.tensor import distribute_tensor
 
         value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytriton_ops.norm.checks import check_gradient_buffer
-from pytriton_ops.norm.gradient_sink import GradientSink
-from pytriton_ops.runtime import backward_pass
+from pytriton_ops.norm.gradient_sink import GradientSink, check_into
+from pytriton_ops.runtime import backward_pass, watchers
 
 
 def main_grad_of(weight: Any) -> GradientSink | None:
@@ -15,11 +14,10 @@ def main_grad_of(weight: Any) -> GradientSink | None:
 
     Megatron adds an ordinary gradient itself, so nothing is lost where the kernel cannot.
     """
-    main_grad = getattr(weight, "main_grad", None)
     # Megatron-FSDP makes its buffer on demand, so that what the forward sees is stale.
-    if main_grad is None or main_grad.dtype != torch.float32 or hasattr(weight, "get_main_grad"):
+    if _fp32_main_grad(weight) is None or hasattr(weight, "get_main_grad"):
         return None
-    if torch.compiler.is_compiling():
+    if watchers.is_tracing() or watchers.transform_obstacle():
         # A compiled backward cannot set the flag. This makes Megatron add its gradient even if an
         # eager pass has set the flag in the same step.
         weight.zero_out_wgrad = True
@@ -27,15 +25,20 @@ def main_grad_of(weight: Any) -> GradientSink | None:
     return _MainGrad(weight)
 
 
+def _fp32_main_grad(weight: Any) -> Tensor | None:
+    main_grad = getattr(weight, "main_grad", None)
+    return main_grad if main_grad is not None and main_grad.dtype == torch.float32 else None
+
+
 class _MainGrad(GradientSink):
     def __init__(self, weight: Any) -> None:
         self._weight = weight
 
     def check(self, weight: Tensor) -> None:
-        check_gradient_buffer(self._weight.main_grad, weight)
+        check_into(self._weight.main_grad, weight)
 
-    def destination(self) -> Tensor:
-        return self._weight.main_grad
+    def destination(self) -> Tensor | None:
+        return _fp32_main_grad(self._weight)  # it may have changed since the forward
 
     def placeholder(self) -> Tensor | None:
         weight = self._weight

@@ -11,10 +11,11 @@ from pytriton_ops.nn import te_arguments
 from pytriton_ops.nn.exact_grads import exact_sum_of
 from pytriton_ops.nn.main_grad import main_grad_of
 from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
-from pytriton_ops.norm.checks import check_is_tensor, check_options
-from pytriton_ops.norm.functional import normalize
+from pytriton_ops.norm.functional import check_settings, normalize
 from pytriton_ops.norm.gradient_sink import GradientSink
 from pytriton_ops.norm.problem import Options
+from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.checks import check_is_tensor
 
 _EXTRA_STATE = "_extra_state"
 
@@ -64,13 +65,18 @@ class RMSNorm(nn.Module):
         extra_state: bool = True,
         fuse_wgrad_accumulation: bool = False,
         exact_weight_grad: bool = False,
-        backend: str | None = None,
+        backend: Backend | None = None,
     ) -> None:
         super().__init__()
         shape = te_arguments.read_shape(normalized_shape, hidden_size)
         dtype = te_arguments.read_dtype(dtype, params_dtype)
         device = te_arguments.default_device() if device is None else torch.device(device)
-        check_options(Options(eps, zero_centered_gamma, round_before_weight, backend=backend))
+        check_settings(
+            eps,
+            zero_centered_gamma=zero_centered_gamma,
+            round_before_weight=round_before_weight,
+            backend=backend,
+        )
         if sequence_parallel not in (None, False, True):
             raise TypeError(
                 f"sequence_parallel is {sequence_parallel!r}; expected True, False or None"
@@ -104,7 +110,7 @@ class RMSNorm(nn.Module):
     def forward(self, input: Tensor) -> Any:
         """y, or (y, input) with `returns_residual`."""
         if not isinstance(input, Tensor):
-            check_is_tensor(input=input)
+            check_is_tensor("input", input)
         # Module.__getattr__ is slow, but a parametrised weight is found only there.
         weight: Tensor | None = self._parameters.get("weight")
         if weight is None and (weight := self.weight) is None:
@@ -115,18 +121,16 @@ class RMSNorm(nn.Module):
 
     def _normalize(self, x: Tensor, weight: Tensor | None) -> Any:
         options = Options(
-            self.eps,
-            self.zero_centered_gamma,
-            self.round_before_weight,
-            OUTPUT_DTYPES[self.output_dtype](x, weight),
-            None,
+            zero_centered_gamma=self.zero_centered_gamma,
+            round_before_weight=self.round_before_weight,
+            out_dtype=OUTPUT_DTYPES[self.output_dtype](x, weight),
             # The forward's blocks are short-lived, so they hold no SM back from communication.
-            self._sm_margins["backward"],
-            self.backend,
+            sm_margin=self._sm_margins["backward"],
+            backend=self.backend,
         )
         has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
         sink = self._gradient_sink(weight) if has_sink else None
-        return normalize(x, None, weight, sink, options, self.returns_residual)
+        return normalize(x, None, weight, sink, self.eps, options, self.returns_residual)
 
     def _gradient_sink(self, weight: Tensor | None) -> GradientSink | None:
         if weight is None or not weight.requires_grad:

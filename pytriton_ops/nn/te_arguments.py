@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytriton_ops.norm.checks import check_dtype, checked_margin
+from pytriton_ops.runtime.checks import check_dtype, check_integer
 
 _MARGIN_VARIABLES = {
     "forward": "NVTE_FWD_LAYERNORM_SM_MARGIN",
@@ -66,6 +66,11 @@ def read_sm_margins(sm_margin: int | Mapping[str, int]) -> dict[str, int]:
         else:
             margins[stage] = checked_margin("sm_margin", default)
     return margins
+
+
+def checked_margin(name: str, margin: int) -> int:
+    check_integer(name, margin, 0)
+    return margin
 
 
 def default_device() -> torch.device:

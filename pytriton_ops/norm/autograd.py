@@ -1,38 +1,30 @@
 """The derivative, written once for the eager function and for the registered operator."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytriton_ops.norm import dispatch, ops
-from pytriton_ops.norm.gradient_sink import GradientSink
-from pytriton_ops.norm.problem import Gradients, Options, Wanted
+from pytriton_ops.norm import operators
+from pytriton_ops.norm.gradient_sink import GradientSink, Into
+from pytriton_ops.norm.problem import Options, Wanted
 from pytriton_ops.runtime import backward_pass
 from pytriton_ops.runtime.live_tensors import keep_by_reference
+from pytriton_ops.runtime.operator import Results
 
-Into = Tensor | GradientSink | None
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of x, the residual and the weight
 
 _wanted = cache(Wanted)  # finding a record is several times faster than building one
 
 
-def normalize_traced(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    into: Into,
-    options: Options,
-    returns_sum: bool,
-) -> Any:
-    """What `RMSNormFunction` returns, through the operator that a compiler sees."""
-    buffer = into.destination() if isinstance(into, GradientSink) else into
-    y, _, total = ops.forward(x, residual, weight, options, buffer)
-    return (y, x if total is None else total) if returns_sum else y
-
-
 class RMSNormFunction(torch.autograd.Function):
-    """y, or (y, x + residual), connected to the graph."""
+    """y, or (y, x + residual), for eager calls.
+
+    Unlike the operator's derivative it can hold a `GradientSink`, and can fold in the gradient of
+    a second result that is x itself.
+    """
 
     @staticmethod
     def forward(
@@ -40,20 +32,47 @@ class RMSNormFunction(torch.autograd.Function):
         x: Tensor,
         residual: Tensor | None,
         weight: Tensor | None,
-        settings: tuple[Into, Options, bool, bool],
+        settings: tuple[Callable[..., Results], Into, float, Options, bool],
     ) -> Tensor | tuple[Tensor, Tensor]:
-        into, options, returns_sum, as_operator = settings
-        run = ops.forward if as_operator else dispatch.forward
-        y, rstd, total = run(x, residual, weight, options)
-        _save(ctx, x, residual, weight, total, rstd, into, options)
+        run, into, eps, options, returns_sum = settings
+        y, rstd, summed = run(x, residual, weight, None, eps, options, None)
+        if summed is not None and not stores_sum(x, residual, options):
+            summed = None
+        _save(ctx, x, residual, weight, summed, rstd, into, options)
         if not returns_sum:
             return y
         # Autograd would make a view of x itself, and Megatron's pipeline refuses views.
-        return y, x.detach() if total is None else total
+        return y, x.detach() if summed is None else summed
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) -> Any:
-        return *_gradients(ctx, dy, dtotal), None
+    def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None) -> Any:
+        return *_gradients(ctx, dy, dsum), None
+
+    @staticmethod
+    def returns_sum(settings: tuple[Any, ...]) -> bool:
+        return settings[-1]
+
+
+@operators.forward.derivative
+class _OperatorFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Results:
+        x, residual, weight, into, _eps, options, _eps_tensor = arguments
+        y, rstd, summed = operators.forward(*arguments)
+        summed = summed if stores_sum(x, residual, options) else None
+        if into is not None:
+            keep_by_reference(into)
+        ctx.mark_non_differentiable(rstd)
+        _save(ctx, x, residual, weight, summed, rstd, into, options)
+        return y, rstd, summed
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, _drstd: None, dsum: Tensor | None) -> Any:
+        return *_gradients(ctx, dy, dsum), *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+def stores_sum(x: Tensor, residual: Tensor | None, options: Options) -> bool:
+    return residual is not None or options.residual_dtype not in (None, x.dtype)
 
 
 def _save(
@@ -61,18 +80,17 @@ def _save(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
-    total: Tensor | None,
+    summed: Tensor | None,
     rstd: Tensor,
     into: Into,
     options: Options,
 ) -> None:
-    ctx.save_for_backward(x if total is None else total, weight, rstd)
+    ctx.save_for_backward(x if summed is None else summed, weight, rstd)
     ctx.set_materialize_grads(False)
     ctx.settings = into, options, x.dtype, None if residual is None else residual.dtype
 
 
-def _gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> Gradients:
-    """The gradients of x, the residual and the weight."""
+def _gradients(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> Gradients:
     into, options, x_dtype, residual_dtype = ctx.settings
     wants_x, wants_residual, wants_weight = (
         ctx.needs_input_grad[:3]
@@ -81,31 +99,31 @@ def _gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> Gradients:
     )
     if dy is None:
         # Autograd casts each gradient to its input's dtype.
-        return dtotal if wants_x else None, dtotal if wants_residual else None, None
+        return dsum if wants_x else None, dsum if wants_residual else None, None
 
     dx_dtype = x_dtype if wants_x else residual_dtype if wants_residual else None
     second_dtype = residual_dtype if wants_residual and residual_dtype != dx_dtype else None
     wanted = _wanted(dx_dtype, second_dtype, wants_weight)
-    sink = into if wants_weight else None
-    buffer = sink if sink is None or isinstance(sink, Tensor) else sink.destination()
-    add = None if dx_dtype is None else dtotal
+    add = None if dx_dtype is None else dsum
     x, weight, rstd = ctx.saved_tensors
-
-    run = ops.backward if ops.are_needed(dy, x, weight, add) else dispatch.backward
     if torch.is_grad_enabled():
-        with torch.no_grad():
-            results = run(dy, x, rstd, weight, add, buffer, options, wanted)
-        dx, second_dx, dweight = (
-            None if result is None else _NoSecondDerivative.apply(result, dy, x, weight, add)
-            for result in results
-        )
-    else:
-        dx, second_dx, dweight = run(dy, x, rstd, weight, add, buffer, options, wanted)
+        rstd = _RstdOf.apply(x, rstd)
 
-    if sink is not None:
-        dweight = _placeholder(sink, weight)
-    dresidual = dx if second_dx is None else second_dx
-    return dx if wants_x else None, dresidual if wants_residual else None, dweight
+    buffer = None
+    if into is not None and wants_weight:
+        buffer = into.destination() if isinstance(into, GradientSink) else into
+    if buffer is None:
+        dx, second_dx, dweight = operators.backward(dy, x, rstd, weight, add, wanted, 0.0, options)
+    else:
+        dx, second_dx, _ = operators.backward_into(
+            dy, x, rstd, weight, add, buffer, wanted, 0.0, options
+        )
+        dweight = _placeholder(into, weight)
+    return (
+        dx if wants_x else None,
+        None if not wants_residual else dx if second_dtype is None else second_dx,
+        dweight if wants_weight else None,
+    )
 
 
 def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool, bool, bool]:
@@ -120,45 +138,25 @@ def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool
     )
 
 
-def _placeholder(sink: Tensor | GradientSink, weight: Tensor) -> Tensor | None:
-    placeholder = sink.placeholder() if isinstance(sink, GradientSink) else None
+def _placeholder(into: Into, weight: Tensor) -> Tensor | None:
+    placeholder = into.placeholder() if isinstance(into, GradientSink) else None
     if placeholder is None and not backward_pass.wants_everything():
         # autograd.grad, which zero-bubble pipelines and the compiler call, fails on None.
         return torch.zeros_like(weight)
     return placeholder
 
 
-class _NoSecondDerivative(torch.autograd.Function):
-    """Lets `create_graph=True` pass, and raises only if the gradient is then differentiated."""
+class _RstdOf(torch.autograd.Function):
+    """Connects the saved rstd to x, as a second derivative needs: d rstd / dx = -rstd³ x / N."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *_sources: Tensor | None) -> Tensor:
-        return gradient.detach()
+    def forward(ctx: Any, x: Tensor, rstd: Tensor) -> Tensor:
+        rstd = rstd.detach()
+        ctx.save_for_backward(x, rstd)
+        return rstd
 
     @staticmethod
-    def backward(ctx: Any, *_gradients: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "pytriton_ops' RMSNorm has no second derivative; "
-            "use torch.nn.functional.rms_norm where one is needed"
-        )
-
-
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, residual, weight, into, *fields = inputs
-    options = Options(*fields)
-    _, rstd, total = output
-    if into is not None:
-        keep_by_reference(into)
-    ctx.stores_sum = ops.stores_sum(x, residual, options)
-    ctx.mark_non_differentiable(*([rstd] if ctx.stores_sum else [rstd, total]))
-    _save(ctx, x, residual, weight, total if ctx.stores_sum else None, rstd, into, options)
-
-
-def _operator_backward(ctx: Any, dy: Tensor | None, _drstd: None, dtotal: Tensor | None) -> Any:
-    gradients = _gradients(ctx, dy, dtotal if ctx.stores_sum else None)
-    return *gradients, None, *[None] * len(Options._fields)
-
-
-torch.library.register_autograd(
-    ops.forward_op, _operator_backward, setup_context=_save_for_operator
-)
+    def backward(ctx: Any, drstd: Tensor) -> Any:
+        x, rstd = ctx.saved_tensors
+        rows = x.flatten(rstd.dim())
+        return ((drstd * rstd**3 / -rows.shape[-1])[..., None] * rows).view_as(x), None

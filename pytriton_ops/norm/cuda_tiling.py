@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from pytriton_ops.norm.layout import WIDEST_ACCESS, RowLayout, alignment, narrowest_access
-from pytriton_ops.norm.plan import Tiled, ceil_div, next_power_of_two, ring_stages
-from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, Problem, TensorInfo
+from pytriton_ops.norm.layout import RowLayout, alignment, narrowest_access
+from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.rules import Rules
-from pytriton_ops.runtime.cuda import Constant, CudaKernel
+from pytriton_ops.norm.tiling import Tiled, ring_stages
 from pytriton_ops.runtime.device import Device
+from pytriton_ops.runtime.kernel import Constant
+from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, Like, TensorInfo
 
 _WARP = 32
 _MAX_THREADS = 512  # leaves each thread 128 registers
@@ -27,7 +29,7 @@ class Team(NamedTuple):
     chunks: int  # per thread
 
     @classmethod
-    def of(cls, problem: Problem, rules: Rules) -> "Team":
+    def of(cls, problem: NormProblem, rules: Rules) -> "Team":
         chunk = WIDEST_ACCESS // problem.normalized_dtype.itemsize
         row_chunks = ceil_div(problem.hidden, chunk)
         chunks = max(ceil_div(rules.columns_per_thread, chunk), ceil_div(row_chunks, _MAX_THREADS))
@@ -43,27 +45,28 @@ class Team(NamedTuple):
     def constants(self, held_columns: int | None = None) -> dict[str, Constant]:
         slabs = ceil_div(self.chunks * self.chunk, held_columns) if held_columns else 1
         return {
-            "kRowThreads": self.threads,
-            "kChunk": self.chunk,
-            "kChunks": ceil_div(self.chunks, slabs),
-            "kSlabs": slabs,
+            "row_threads": self.threads,
+            "chunk": self.chunk,
+            "chunks": ceil_div(self.chunks, slabs),
+            "slabs": slabs,
         }
 
 
-def forward(problem: ForwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
+def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: Rules) -> Tiled:
     team = Team.of(problem, rules)
     teams = team.stacked_in(rules.stacked_block_threads)
     constants = {
         **_norm_constants(problem, layout),
         **team.constants(_FORWARD_COLUMNS),
-        "Input": problem.x.dtype,
-        "Residual": _dtype(problem.residual),
-        "Output": problem.out_dtype,
-        "kHasResidual": problem.residual is not None,
-        "kResidualAlignment": layout.alignment(problem.residual),
-        "kStoresSum": problem.stores_sum,
+        "input": problem.x.dtype,
+        "residual": _dtype(problem.residual),
+        "output": problem.out_dtype,
+        "has_residual": problem.residual is not None,
+        "residual_alignment": layout.alignment(problem.residual),
+        "stores_sum": problem.stores_sum,
+        "has_eps_tensor": problem.eps_tensor is not None,
     }
-    return Tiled(_kernel("rms_norm_forward", teams * team.threads, constants), teams)
+    return Tiled(Kernel("norm/rms_norm_forward", teams * team.threads, constants), teams)
 
 
 def split(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
@@ -75,10 +78,12 @@ def split(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
         **_backward_constants(problem, layout),
         **_dweight_constants(problem),
         **team.constants(_BACKWARD_COLUMNS),
-        "kStripChunks": strip_chunks,
-        "kColumnBlocks": strips,
+        "strip_chunks": strip_chunks,
+        "column_blocks": strips,
     }
-    return Tiled(_kernel("rms_norm_backward_split", teams * team.threads, constants), teams, strips)
+    return Tiled(
+        Kernel("norm/rms_norm_backward_split", teams * team.threads, constants), teams, strips
+    )
 
 
 def persistent(
@@ -91,7 +96,7 @@ def persistent(
     room = device.shared_bytes - _STATIC_SHARED_BYTES
 
     # cp.async needs 4-byte alignment. Where two stages do not fit, tensors leave the ring.
-    tensors = {"kStagesX": problem.x, "kStagesDy": problem.dy, "kStagesAdd": problem.add}
+    tensors = {"stages_x": problem.x, "stages_dy": problem.dy, "stages_add": problem.add}
     staged: dict[str, int] = {}
     for name, info in tensors.items():
         if info and layout.alignment(info) >= 4:
@@ -115,16 +120,16 @@ def persistent(
         **_backward_constants(problem, layout),
         **team.constants(),
         **{name: name in staged for name in tensors},
-        "kHoldsRow": columns <= _BACKWARD_COLUMNS,
-        "kStages": stages,
-        "kSharedBytes": shared_bytes,
+        "holds_row": columns <= _BACKWARD_COLUMNS,
+        "stages": stages,
+        "shared_bytes": shared_bytes,
     }
-    return Tiled(_kernel("rms_norm_backward", threads, constants, shared_bytes), teams)
+    return Tiled(Kernel("norm/rms_norm_backward", threads, constants, shared_bytes), teams)
 
 
-def finish(problem: BackwardProblem, device: Device) -> CudaKernel:
-    constants = {"kHidden": problem.hidden, **_dweight_constants(problem)}
-    return _kernel("rms_norm_finish", _MAX_THREADS, constants)
+def finish(problem: BackwardProblem) -> Kernel:
+    constants = {"hidden": problem.hidden, **_dweight_constants(problem)}
+    return Kernel("norm/rms_norm_finish", _MAX_THREADS, constants)
 
 
 def exact(problem: BackwardProblem, layout: RowLayout) -> Tiled:
@@ -139,38 +144,28 @@ def exact(problem: BackwardProblem, layout: RowLayout) -> Tiled:
     strips = ceil_div(problem.hidden, chunk * _WARP)
     constants = {
         **_norm_constants(problem, layout),
-        "Dy": problem.dy.dtype,
-        "kDyAlignment": layout.alignment(problem.dy),
-        "kRowThreads": _WARP,
-        "kChunk": chunk,
-        "kChunks": 1,
-        "kSlabs": strips,
-        "kTileRows": tile_rows,
-        "kStages": stages,
-        "kSharedBytes": shared_bytes,
+        "dy": problem.dy.dtype,
+        "dy_alignment": layout.alignment(problem.dy),
+        "row_threads": _WARP,
+        "chunk": chunk,
+        "chunks": 1,
+        "slabs": strips,
+        "tile_rows": tile_rows,
+        "stages": stages,
+        "shared_bytes": shared_bytes,
     }
-    kernel = _kernel("rms_norm_exact_dweight", warps * _WARP, constants, shared_bytes)
+    kernel = Kernel("norm/rms_norm_exact_dweight", warps * _WARP, constants, shared_bytes)
     return Tiled(kernel, warps * stages * tile_rows, strips)
 
 
-def _kernel(
-    name: str, threads: int, constants: dict[str, Constant], shared_bytes: int = 0
-) -> CudaKernel:
-    return CudaKernel(f"norm/{name}.cu", threads, tuple(constants.items()), shared_bytes)
-
-
-def _norm_constants(problem: Problem, layout: RowLayout) -> dict[str, Constant]:
+def _norm_constants(problem: NormProblem, layout: RowLayout) -> dict[str, Constant]:
     weight = problem.weight
     return {
-        "kHidden": problem.hidden,
-        "kLevels": layout.levels,
-        "Normalized": problem.normalized_dtype,
-        "kXAlignment": layout.alignment(problem.x),
-        "Weight": _dtype(weight),
-        "kHasWeight": weight is not None,
-        "kWeightAlignment": alignment(weight, problem.hidden) if weight else WIDEST_ACCESS,
-        "kZeroCentered": bool(problem.options.zero_centered_gamma),
-        "kRoundBeforeWeight": bool(problem.options.round_before_weight),
+        "normalized": problem.normalized_dtype,
+        "x_alignment": layout.alignment(problem.x),
+        "weight": _dtype(weight),
+        "has_weight": weight is not None,
+        "weight_alignment": alignment(weight, problem.hidden) if weight else WIDEST_ACCESS,
     }
 
 
@@ -178,22 +173,25 @@ def _backward_constants(problem: BackwardProblem, layout: RowLayout) -> dict[str
     wanted = problem.wanted
     return {
         **_norm_constants(problem, layout),
-        "Dy": problem.dy.dtype,
-        "kDyAlignment": layout.alignment(problem.dy),
-        "Add": _dtype(problem.add),
-        "kHasAdd": problem.add is not None,
-        "kAddAlignment": layout.alignment(problem.add),
-        "Dx": wanted.dx_dtype or torch.float32,
-        "kHasDx": wanted.dx_dtype is not None,
-        "SecondDx": wanted.second_dx_dtype or torch.float32,
-        "kHasSecondDx": wanted.second_dx_dtype is not None,
+        "dy": problem.dy.dtype,
+        "dy_alignment": layout.alignment(problem.dy),
+        "add": _dtype(problem.add),
+        "has_add": problem.add is not None,
+        "add_alignment": layout.alignment(problem.add),
+        "dx": wanted.dx_dtype or torch.float32,
+        "has_dx": wanted.dx_dtype is not None,
+        "second_dx": wanted.second_dx_dtype or torch.float32,
+        "has_second_dx": wanted.second_dx_dtype is not None,
     }
 
 
 def _dweight_constants(problem: BackwardProblem) -> dict[str, Constant]:
-    return {"DWeight": _dtype(problem.returned_dweight), "kAccumulates": problem.into is not None}
+    return {
+        "d_weight": _dtype(problem.results()[2]),
+        "accumulates": problem.weight_grad_into is not None,
+    }
 
 
-def _dtype(info: TensorInfo | None) -> torch.dtype:
+def _dtype(info: TensorInfo | Like | None) -> torch.dtype:
     """A tensor that is absent still needs a type."""
     return info.dtype if info else torch.float32

@@ -1,19 +1,23 @@
 """The public RMSNorm functions."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from pytriton_ops.norm import autograd, dispatch, dtensor, ops
-from pytriton_ops.norm.checks import (
-    check_gradient_buffer,
-    check_is_tensor,
-    check_is_tensor_or_none,
-    check_options,
-)
-from pytriton_ops.norm.gradient_sink import GradientSink
-from pytriton_ops.norm.problem import Options, Wanted
+from pytriton_ops.norm import operators, subclasses
+from pytriton_ops.norm.autograd import RMSNormFunction, stores_sum
+from pytriton_ops.norm.gradient_sink import GradientSink, Into, check_into
+from pytriton_ops.norm.problem import Options, Wanted, check_eps
+from pytriton_ops.runtime import torch_private, watchers
+from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.checks import check_integer, check_is_tensor, check_number
+from pytriton_ops.runtime.symbolic import is_symbolic
+
+_apply_directly = torch_private.direct_apply(RMSNormFunction)
+_is_plain, _run = operators.forward.is_plain, operators.forward.run
 
 
 def rms_norm(
@@ -26,7 +30,7 @@ def rms_norm(
     out_dtype: torch.dtype | None = None,
     weight_grad_into: Tensor | GradientSink | None = None,
     sm_margin: int = 0,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Tensor:
     """y = x / sqrt(mean(x²) + eps) * weight, computed in fp32 and rounded once.
 
@@ -43,9 +47,13 @@ def rms_norm(
         backend: "cuda", "triton" or "torch". By default `PYTRITON_OPS_BACKEND`, else the best.
     """
     options = Options(
-        eps, zero_centered_gamma, round_before_weight, out_dtype, None, sm_margin, backend
+        zero_centered_gamma=zero_centered_gamma,
+        round_before_weight=round_before_weight,
+        out_dtype=out_dtype,
+        sm_margin=sm_margin,
+        backend=backend,
     )
-    return normalize(x, None, weight, weight_grad_into, options, False)
+    return normalize(x, None, weight, weight_grad_into, eps, options, False)
 
 
 def add_rms_norm(
@@ -60,7 +68,7 @@ def add_rms_norm(
     out_dtype: torch.dtype | None = None,
     weight_grad_into: Tensor | GradientSink | None = None,
     sm_margin: int = 0,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns (rms_norm(x + residual), x + residual). The sum is normalised as it is stored.
 
@@ -73,9 +81,14 @@ def add_rms_norm(
     The other arguments are those of `rms_norm`.
     """
     options = Options(
-        eps, zero_centered_gamma, round_before_weight, out_dtype, residual_dtype, sm_margin, backend
+        zero_centered_gamma=zero_centered_gamma,
+        round_before_weight=round_before_weight,
+        out_dtype=out_dtype,
+        residual_dtype=residual_dtype,
+        sm_margin=sm_margin,
+        backend=backend,
     )
-    return normalize(x, residual, weight, weight_grad_into, options, True)
+    return normalize(x, residual, weight, weight_grad_into, eps, options, True)
 
 
 @torch.no_grad()
@@ -88,16 +101,18 @@ def rms_norm_forward(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     sm_margin: int = 0,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns (y, rstd) outside autograd, where rstd = 1 / sqrt(mean(x²) + eps) for each row."""
-    check_is_tensor(x=x)
-    check_is_tensor_or_none(weight=weight)
     options = Options(
-        eps, zero_centered_gamma, round_before_weight, out_dtype, None, sm_margin, backend
+        zero_centered_gamma=zero_centered_gamma,
+        round_before_weight=round_before_weight,
+        out_dtype=out_dtype,
+        sm_margin=sm_margin,
+        backend=backend,
     )
-    run = ops.forward if ops.are_needed(x, weight) else dispatch.forward
-    return run(x, None, weight, options)[:2]
+    eps, eps_tensor = _checked_eps(eps, x)
+    return operators.forward(x, None, weight, None, eps, options, eps_tensor)[:2]
 
 
 @torch.no_grad()
@@ -112,7 +127,7 @@ def rms_norm_backward(
     round_before_weight: bool = False,
     weight_grad_into: Tensor | GradientSink | None = None,
     sm_margin: int = 0,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns (dx, dweight) outside autograd, in the dtypes of x and the weight.
 
@@ -123,55 +138,105 @@ def rms_norm_backward(
 
     dweight is None without a weight, and when it is added to `weight_grad_into`.
     """
-    check_is_tensor(dy=dy, x=x, rstd=rstd)
-    check_is_tensor_or_none(weight=weight, add=add)
-    into = weight_grad_into
-    if into is not None:
-        _check_into(into, weight)
-    buffer = into.destination() if isinstance(into, GradientSink) else into
-    options = Options(0.0, zero_centered_gamma, round_before_weight, None, None, sm_margin, backend)
+    options = Options(
+        zero_centered_gamma=zero_centered_gamma,
+        round_before_weight=round_before_weight,
+        sm_margin=sm_margin,
+        backend=backend,
+    )
+    check_is_tensor("x", x)
     wanted = Wanted(x.dtype, None, weight is not None)
-    run = ops.backward if ops.are_needed(dy, x, rstd, weight, add) else dispatch.backward
-    dx, _, dweight = run(dy, x, rstd, weight, add, buffer, options, wanted)
-    assert dx is not None
-    return dx, dweight
+    if weight_grad_into is None:
+        dx, _, dweight = operators.backward(dy, x, rstd, weight, add, wanted, 0.0, options)
+        return dx, None if weight is None else dweight
+    check_into(weight_grad_into, weight)
+    buffer = _buffer_of(weight_grad_into)
+    return operators.backward_into(dy, x, rstd, weight, add, buffer, wanted, 0.0, options)[0], None
+
+
+def check_settings(eps: float, **options: Any) -> None:
+    """For a module's constructor, which should refuse what its first call would."""
+    check_eps(eps)
+    record = Options(**options)
+    operators.forward.signature.named("options").check(record)
+    check_integer("sm_margin", record.sm_margin, 0)
 
 
 def normalize(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
-    into: Tensor | GradientSink | None,
+    into: Into,
+    eps: float,
     options: Options,
     returns_sum: bool,
 ) -> Any:
     """`add_rms_norm` if `returns_sum`, and otherwise `rms_norm`."""
-    as_operator = ops.are_needed(x, residual, weight)
-    if as_operator or x is None:
-        check_is_tensor(x=x)
-        check_is_tensor_or_none(residual=residual, weight=weight)
-        if not torch.compiler.is_compiling():  # eps may be symbolic; the operator checks it
-            check_options(options)
-        if dtensor.is_among(x, residual, weight):
-            return dtensor.on_shards(normalize, x, residual, weight, into, options, returns_sum)
+    if (
+        is_dynamo_compiling()
+        or not _is_plain(x, residual, weight, None, eps, options, None)
+        or not 0 <= eps < math.inf
+    ):
+        return _normalize_watched(x, residual, weight, into, eps, options, returns_sum)
     if into is not None:
-        _check_into(into, weight)
-        if isinstance(into, GradientSink) and into.layout_independent:
-            options = Options(*options[:-1], True)
-    if as_operator and torch.compiler.is_compiling():
-        return autograd.normalize_traced(x, residual, weight, into, options, returns_sum)
-    settings = into, options, returns_sum, as_operator
-    return autograd.RMSNormFunction.apply(x, residual, weight, settings)
+        options = _options_for(into, weight, options)
+    # A function mode may want to see `apply` itself, as torchtitan's checker of shardings does.
+    apply = RMSNormFunction.apply if torch_private.has_function_mode() else _apply_directly
+    return apply(x, residual, weight, (_run, into, eps, options, returns_sum))
 
 
-def _check_into(into: object, weight: Tensor | None) -> None:
-    if weight is None:
-        raise ValueError("weight_grad_into is given but weight is None; expected a weight")
-    if isinstance(into, GradientSink):
-        into.check(weight)
-    elif isinstance(into, Tensor):
-        check_gradient_buffer(into, weight)
-    else:
-        raise TypeError(
-            f"weight_grad_into is of type {type(into).__name__}; expected a tensor or an ExactSum"
+def _normalize_watched(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    into: Into,
+    eps: float,
+    options: Options,
+    returns_sum: bool,
+) -> Any:
+    """The runtime's policy, with rules for sharded and ragged tensors, and for gradient sinks."""
+    check_is_tensor("x", x)
+    obstacle = watchers.transform_obstacle() or subclasses.obstacle(x, weight)
+    if not obstacle and (rule := subclasses.rule_for(x, residual, weight)):
+        return rule(
+            lambda *local: normalize(*local, into, eps, options, returns_sum), x, residual, weight
         )
+
+    number, eps_tensor = _checked_eps(eps, x)
+    arguments = x, residual, weight, None, number, options, eps_tensor
+    if obstacle:
+        if into is not None:
+            raise RuntimeError(
+                f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
+            )
+        y, _, summed = operators.forward.in_plain_operators(arguments, obstacle)
+    else:
+        operators.forward.signature.check_types(arguments)
+        if into is not None:
+            options = _options_for(into, weight, options)
+        if not watchers.is_tracing():
+            settings = operators.forward, into, number, options, returns_sum
+            return RMSNormFunction.apply(x, residual, weight, settings)
+        buffer = _buffer_of(into)
+        y, _, summed = operators.forward(x, residual, weight, buffer, number, options, eps_tensor)
+    return (y, summed if stores_sum(x, residual, options) else x) if returns_sum else y
+
+
+def _checked_eps(eps: float, x: Tensor) -> tuple[float, Tensor | None]:
+    check_number("eps", eps)
+    if is_symbolic(eps):
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return 0.0, torch.ones((), dtype=dtype, device=x.device) * eps
+    check_eps(eps)
+    return float(eps), None
+
+
+def _options_for(into: Into, weight: Tensor | None, options: Options) -> Options:
+    check_into(into, weight)
+    if isinstance(into, GradientSink) and into.layout_independent:
+        return options._replace(layout_independent=True)
+    return options
+
+
+def _buffer_of(into: Into) -> Tensor | None:
+    return into.destination() if isinstance(into, GradientSink) else into

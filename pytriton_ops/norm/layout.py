@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytriton_ops.norm.problem import Problem, TensorInfo
+from pytriton_ops.norm.problem import NormProblem
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
 
 MAX_LEVELS = 3
-WIDEST_ACCESS = 16  # bytes
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class RowLayout:
     axes: tuple[int | None, ...]  # the dimension that gives each level its stride
 
     @classmethod
-    def of(cls, problem: Problem, tensors: Sequence[TensorInfo | None]) -> "RowLayout":
+    def of(cls, problem: NormProblem, tensors: Sequence[TensorInfo | None]) -> "RowLayout":
         sizes: list[int] = []
         axes: list[int] = []
         for axis, size in reversed(list(enumerate(problem.leading_shape))):
@@ -58,7 +58,7 @@ class RowLayout:
         return alignment(info, math.gcd(self.hidden, *self.strides(info)))
 
 
-def narrowest_access(problem: Problem, layout: RowLayout, *tensors: TensorInfo | None) -> int:
+def narrowest_access(problem: NormProblem, layout: RowLayout, *tensors: TensorInfo | None) -> int:
     """The least alignment among these tensors and the weight, in bytes."""
     of_weight = alignment(problem.weight, problem.hidden) if problem.weight else WIDEST_ACCESS
     return min(of_weight, *map(layout.alignment, tensors))
@@ -68,32 +68,13 @@ def alignment(info: TensorInfo, elements: int) -> int:
     return math.gcd(WIDEST_ACCESS, info.misalignment, elements * info.dtype.itemsize)
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = []
-    step = 1
-    for size in reversed(shape):
-        strides.append(step)
-        step = step * max(size, 1)
-    return tuple(reversed(strides))
-
-
-def is_dense(info: TensorInfo, last_dims: int | None = None) -> bool:
-    """Whether the last dimensions, by default all, are contiguous."""
-    expected = 1
-    for size, stride in list(zip(info.shape, info.strides, strict=True))[::-1][:last_dims]:
-        if size != 1 and stride != expected:
-            return 0 in info.shape
-        expected *= size
-    return True
-
-
-def needing_copies(problem: Problem, tensors: Sequence[TensorInfo | None]) -> list[bool]:
+def needing_copies(problem: NormProblem, tensors: Sequence[TensorInfo | None]) -> list[bool]:
     """Which of these tensors of x's shape the kernels cannot read where they are."""
     dims = problem.normalized_dims
-    if any(broken := [bool(info and not is_dense(info, dims)) for info in tensors]):
+    if any(broken := [bool(info and not info.is_dense(dims)) for info in tensors]):
         return broken
     too_deep = RowLayout.of(problem, tensors).levels > MAX_LEVELS
-    return [bool(too_deep and info and not is_dense(info)) for info in tensors]
+    return [bool(too_deep and info and not info.is_dense()) for info in tensors]
 
 
 def _divisor(size: int) -> tuple[int, int, int]:

@@ -1,125 +1,117 @@
-"""Launch plans: pure functions from a problem and a device's properties to kernel launches.
+"""The norm's plans: which kernels a problem takes, their grids and their arguments.
 
-The choice of kernels, their grids and their arguments are the same for CUDA and Triton. How each
-is compiled is up to `cuda_tiling` and `triton_tiling`.
+These are the same for CUDA and Triton. How each kernel divides a row among its threads is up to
+`cuda_tiling` and `triton_tiling`.
 """
 
+import math
 from dataclasses import replace
-from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, TypeVar
 
-from pytriton_ops.norm.layout import RowLayout
-from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem
-from pytriton_ops.norm.rules import Rules
+from pytriton_ops.norm import cuda_tiling, rules, triton_tiling
+from pytriton_ops.norm.layout import RowLayout, alignment, needing_copies
+from pytriton_ops.norm.problem import FLAGS, BackwardProblem, ForwardProblem, NormProblem
+from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, Tiling
 from pytriton_ops.runtime.device import Device
-from pytriton_ops.runtime.launch import Argument, KernelSpec, Slot, Step
+from pytriton_ops.runtime.kernel import Multiple, aligned
+from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
 
+TILINGS: dict[str, Tiling] = {"cuda": cuda_tiling, "triton": triton_tiling}
 MAX_PERSISTENT_HIDDEN = 16384  # a wider weight gradient does not fit in an SM's registers
-FINISH_COLUMNS = 32  # one 128-byte line of each partial row
 _MAX_GRID_Y = 2**16 - 1  # the exact sum's bins could overflow only past 2^38 rows in one call
 
-
-class Tiled(NamedTuple):
-    kernel: KernelSpec
-    rows_per_block: int
-    column_blocks: int = 0
-
-    def tiles(self, rows: int) -> int:
-        return ceil_div(rows, self.rows_per_block)
+_Problem = TypeVar("_Problem", ForwardProblem, BackwardProblem)
+_Results = list[TensorInfo | None]
 
 
-class Kernels(Protocol):
-    def forward(self, problem: ForwardProblem, layout: RowLayout, rules: Rules) -> Tiled: ...
-
-    def split(self, problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled: ...
-
-    def persistent(
-        self, problem: BackwardProblem, layout: RowLayout, device: Device, rules: Rules
-    ) -> Tiled | None:
-        """None where that kernel would spill registers."""
-
-    def finish(self, problem: BackwardProblem, device: Device) -> KernelSpec: ...
-
-    def exact(self, problem: BackwardProblem, layout: RowLayout) -> Tiled: ...
-
-
-# The order in which a call gives its addresses.
-ForwardSlot = IntEnum("ForwardSlot", "X RESIDUAL WEIGHT Y RSTD SUM", start=0)
-BackwardSlot = IntEnum(
-    "BackwardSlot", "DY X RSTD WEIGHT ADD DX SECOND_DX DWEIGHT PARTIALS", start=0
-)
+def forward(problem: ForwardProblem, plan: Plan) -> _Results:
+    problem = _readable(problem, plan, "x", "residual")
+    y, rstd, summed = results = [plan.new(like) for like in problem.results()]
+    if problem.rows:
+        layout = RowLayout.of(problem, [problem.x, problem.residual])
+        tiled = TILINGS[plan.language].forward(problem, layout, plan.device, rules.RULES)
+        plan.launch(
+            _with_options(tiled.kernel, problem, layout),
+            (tiled.tiles(problem.rows),),
+            **_rows(problem, layout, tiled, "x", "residual"),
+            **_fresh(y=y, sum_out=summed),
+            weight=_weight(problem),
+            rstd_out=rstd,
+            eps=problem.eps,
+            eps_tensor=problem.eps_tensor,
+        )
+    return results
 
 
-class BackwardPlan(NamedTuple):
-    steps: list[Step]
-    partial_rows: int = 0  # the workspace: this many fp32 rows
+def backward(problem: BackwardProblem, plan: Plan) -> _Results:
+    problem = _readable(problem, plan, "dy", "x", "add")
+    problem = replace(problem, rstd=plan.dense(problem.rstd))
+    results = [plan.new(like) for like in problem.results()]
+    if problem.sums_exactly:
+        dx_alone = problem.wanted._replace(dweight=False)
+        _plan_gradients(replace(problem, weight_grad_into=None, wanted=dx_alone), plan, results)
+        _plan_exact_sum(problem, plan)
+    else:
+        _plan_gradients(problem, plan, results)
+    return results
 
 
-def plan_forward(problem: ForwardProblem, kernels: Kernels, rules: Rules) -> list[Step]:
-    if not problem.rows:
-        return []
-    layout = RowLayout.of(problem, [problem.x, problem.residual])
-    tiled = kernels.forward(problem, layout, rules)
-    x, residual, weight, y, rstd, total = map(Slot, ForwardSlot)
-    arguments: list[Argument] = [
-        *(x, layout.strides(problem.x), residual, layout.strides(problem.residual)),
-        *(weight, y, rstd, total, layout.shape_argument, float(problem.options.eps)),
-    ]
-    return [Step(tiled.kernel, (tiled.tiles(problem.rows),), arguments)]
-
-
-def plan_backward(
-    problem: BackwardProblem, kernels: Kernels, device: Device, rules: Rules
-) -> BackwardPlan:
-    if problem.is_exact:
-        dx_alone = replace(problem, into=None, wanted=problem.wanted._replace(dweight=False))
-        dx_steps = plan_backward(dx_alone, kernels, device, rules).steps
-        return BackwardPlan(dx_steps + _plan_exact_sum(problem, kernels, device, rules))
-
+def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> None:
+    tiling, device = TILINGS[plan.language], plan.device
     layout = RowLayout.of(problem, [problem.dy, problem.x, problem.add])
-    dy, x, rstd, weight, add, dx, second_dx, dweight, partials = map(Slot, BackwardSlot)
+    dx, second_dx, returned = results
+    dweight = problem.weight_grad_into or aligned(returned, WIDEST_ACCESS)
 
-    def arguments(sums: Slot) -> list[Argument]:
-        return [
-            *(dy, layout.strides(problem.dy), x, layout.strides(problem.x)),
-            *(add, layout.strides(problem.add), rstd, weight, dx, second_dx),
-            *(sums, layout.shape_argument),
-        ]
+    def launch(tiled: Tiled, blocks: int, **sums: Any) -> None:
+        plan.launch(
+            _with_options(tiled.kernel, problem, layout),
+            (blocks,),
+            **_rows(problem, layout, tiled, "dy", "x", "add"),
+            **_fresh(dx=dx, second_dx=second_dx),
+            rstds=problem.rstd,
+            weight=_weight(problem),
+            **sums,
+        )
 
-    one_launch = _takes_one_launch(problem, device, rules)
-    tiled = None if one_launch else kernels.persistent(problem, layout, device, rules)
+    one_launch = _takes_one_launch(problem, device, rules.RULES)
+    tiled = None if one_launch else tiling.persistent(problem, layout, device, rules.RULES)
     if tiled is None:
-        tiled = kernels.split(problem, layout, rules)
-        blocks = tiled.column_blocks + (tiled.tiles(problem.rows) if problem.wanted.dx_dtype else 0)
-        return BackwardPlan([Step(tiled.kernel, (blocks,), arguments(dweight))] if blocks else [])
+        tiled = tiling.split(problem, layout, rules.RULES)
+        if blocks := tiled.column_blocks + (tiled.tiles(problem.rows) if dx else 0):
+            launch(tiled, blocks, dweight=dweight)
+        return
 
     blocks = min(tiled.tiles(problem.rows), device.sm_count - problem.options.sm_margin)
-    finish_grid = (ceil_div(problem.hidden, FINISH_COLUMNS),)
-    steps = [
-        Step(tiled.kernel, (blocks,), arguments(partials)),
-        Step(kernels.finish(problem, device), finish_grid, [partials, dweight, blocks], True),
-    ]
-    return BackwardPlan(steps, blocks)
+    partials = _fresh(partials=plan.floats(blocks, problem.hidden))
+    launch(tiled, blocks, **partials)
+    plan.launch(
+        tiling.finish(problem),
+        (ceil_div(problem.hidden, FINISH_COLUMNS),),
+        dependent=True,
+        **partials,
+        dweight=dweight,
+        partial_rows=blocks,
+    )
 
 
-def _plan_exact_sum(
-    problem: BackwardProblem, kernels: Kernels, device: Device, rules: Rules
-) -> list[Step]:
+def _plan_exact_sum(problem: BackwardProblem, plan: Plan) -> None:
     """The grid is strips of columns by shares of the rows. No choice here can change the sum."""
-    if not problem.rows:
-        return []
-    layout = RowLayout.of(problem, [problem.dy, problem.x])
-    tiled = kernels.exact(problem, layout)
-    shares = _exact_shares(problem, tiled, device, rules)
-    dy, x, rstd, state = (Slot(BackwardSlot[name]) for name in ("DY", "X", "RSTD", "DWEIGHT"))
-    arguments: list[Argument] = [
-        *(dy, layout.strides(problem.dy), x, layout.strides(problem.x)),
-        *(rstd, state, layout.shape_argument),
-    ]
-    return [Step(tiled.kernel, (tiled.column_blocks, shares), arguments)]
+    if problem.rows:
+        layout = RowLayout.of(problem, [problem.dy, problem.x])
+        tiled = TILINGS[plan.language].exact(problem, layout)
+        plan.launch(
+            _with_options(tiled.kernel, problem, layout),
+            (tiled.column_blocks, _exact_shares(problem, tiled, plan.device, rules.RULES)),
+            **_rows(problem, layout, tiled, "dy", "x"),
+            rstds=problem.rstd,
+            state=problem.weight_grad_into,
+        )
 
 
-def _exact_shares(problem: BackwardProblem, tiled: Tiled, device: Device, rules: Rules) -> int:
+def _exact_shares(
+    problem: BackwardProblem, tiled: Tiled, device: Device, rules: rules.Rules
+) -> int:
     """Each share costs a flush of every column, and keeps a block's rows in flight."""
     to_fill = device.sm_count * rules.bytes_in_flight // (tiled.rows_per_block * problem.row_bytes)
     affordable = min(problem.rows // rules.exact_fill_rows, rules.exact_fill_shares)
@@ -127,7 +119,7 @@ def _exact_shares(problem: BackwardProblem, tiled: Tiled, device: Device, rules:
     return min(shares, _MAX_GRID_Y)
 
 
-def _takes_one_launch(problem: BackwardProblem, device: Device, rules: Rules) -> bool:
+def _takes_one_launch(problem: BackwardProblem, device: Device, rules: rules.Rules) -> bool:
     if not problem.wanted.dweight or problem.hidden > MAX_PERSISTENT_HIDDEN:
         return True
     stays_in_l2 = problem.rows * problem.row_bytes <= device.l2_bytes * rules.l2_share
@@ -136,15 +128,42 @@ def _takes_one_launch(problem: BackwardProblem, device: Device, rules: Rules) ->
     )
 
 
-def ring_stages(useful_bytes: int, stage_bytes: int, room: int, rules: Rules) -> int:
-    """How many stages keep enough loads in flight beside the one in use, as far as they fit."""
-    wanted = max(rules.min_stages, 1 + ceil_div(rules.bytes_in_flight, max(useful_bytes, 8192)))
-    return min(wanted, room // stage_bytes)
+def _readable(problem: _Problem, plan: Plan, *names: str) -> _Problem:
+    """The problem with a copy in place of each tensor that the kernels cannot read where it is."""
+    if problem.options.sm_margin >= plan.device.sm_count:
+        raise ValueError(
+            f"sm_margin is {problem.options.sm_margin}; expected less than the "
+            f"{plan.device.sm_count} SMs of {problem.device}"
+        )
+    while any(needed := needing_copies(problem, [getattr(problem, name) for name in names])):
+        copied = [name for name, is_needed in zip(names, needed, strict=True) if is_needed]
+        copies: dict[str, Any] = {name: plan.copy(getattr(problem, name)) for name in copied}
+        problem = replace(problem, **copies)
+    return replace(problem, weight=plan.dense(problem.weight))
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def _with_options(kernel: Kernel, problem: NormProblem, layout: RowLayout) -> Kernel:
+    options = problem.options._asdict()
+    flags = {name: bool(options[name]) for name in FLAGS}
+    shared = {"hidden": problem.hidden, "levels": layout.levels, **flags}
+    return kernel._replace(constants={**shared, **kernel.constants})
 
 
-def next_power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()
+def _rows(problem: NormProblem, layout: RowLayout, tiled: Tiled, *names: str) -> dict[str, Any]:
+    """The arguments by which a kernel finds the rows of these tensors."""
+    arguments: dict[str, Any] = {"shape": list(layout.shape_argument)}
+    for name in names:
+        info = getattr(problem, name)
+        itemsize = info.dtype.itemsize if info else 1
+        elements = math.gcd(layout.alignment(info) // itemsize, tiled.elements_per_access)
+        arguments[name] = aligned(info, elements * itemsize)
+        arguments[f"{name}_strides"] = [Multiple(each, elements) for each in layout.strides(info)]
+    return arguments
+
+
+def _fresh(**results: TensorInfo | None) -> dict[str, Any]:
+    return {name: aligned(info, WIDEST_ACCESS) for name, info in results.items()}
+
+
+def _weight(problem: NormProblem) -> Multiple | None:
+    return problem.weight and aligned(problem.weight, alignment(problem.weight, problem.hidden))

@@ -1,33 +1,40 @@
-"""A call without its data: all that checks and launch plans may depend on."""
+"""The norm's arguments, their checks, and the results that follow from them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-# (x, residual, weight) -> (y, rstd, x + residual)
-ForwardCall = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor, Tensor | None]]
-# (dy, x, rstd, weight, add, into) -> (dx, dx in a second dtype, dweight)
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-BackwardCall = Callable[
-    [Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Gradients
-]
+from pytriton_ops.norm.exact.digits import PLANES
+from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.checks import FLOATS, check_dtype, check_info, check_integer, check_number
+from pytriton_ops.runtime.problem import (
+    Like,
+    Number,
+    Problem,
+    TensorInfo,
+    arithmetic_dtype,
+    float64_among,
+)
 
+MAX_HIDDEN = 2**22
 EXACT_DTYPE = torch.int64  # of the tensor behind an ExactSum
 
 
 class Options(NamedTuple):
-    eps: float = 0.0
+    """Each is an argument of the operators, and each flag is a constant of the kernels."""
+
     zero_centered_gamma: bool = False
     round_before_weight: bool = False
     out_dtype: torch.dtype | None = None
     residual_dtype: torch.dtype | None = None
     sm_margin: int = 0
-    backend: str | None = None
+    backend: Backend | None = None
     layout_independent: bool = False  # rstd must not depend on strides or alignment
+
+
+FLAGS = tuple(name for name, hint in Options.__annotations__.items() if hint is bool)
 
 
 class Wanted(NamedTuple):
@@ -38,23 +45,18 @@ class Wanted(NamedTuple):
     dweight: bool
 
 
-class TensorInfo(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    misalignment: int = 0  # the address modulo 16
-
-    @classmethod
-    def without_address(cls, tensor: Tensor) -> "TensorInfo":
-        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-
-
-@dataclass(frozen=True)
-class Problem:
+class NormProblem(Problem):
     x: TensorInfo
     weight: TensorInfo | None
     options: Options
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def requested_backend(self) -> str | None:
+        return self.options.backend
 
     @property
     def normalized_dims(self) -> int:
@@ -62,7 +64,7 @@ class Problem:
 
     @property
     def leading_shape(self) -> tuple[int, ...]:
-        return tuple(self.x.shape[: -self.normalized_dims])
+        return self.x.shape[: -self.normalized_dims]
 
     @property
     def hidden(self) -> int:
@@ -78,12 +80,51 @@ class Problem:
 
     @property
     def rstd_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.normalized_dtype, torch.float32)
+        return arithmetic_dtype(self.normalized_dtype)
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """Of every input and result."""
+        infos = [value for value in vars(self).values() if isinstance(value, TensorInfo)]
+        return [each.dtype for each in (*infos, *self.results()) if each]
+
+    def obstacle(self) -> str | None:
+        return float64_among(*self.dtypes)
+
+    def check(self) -> None:
+        x, weight, options = self.x, self.weight, self.options
+        check_integer("sm_margin", options.sm_margin, 0)
+        check_dtype("out_dtype is", options.out_dtype or torch.float32)
+        check_dtype("residual_dtype is", options.residual_dtype or torch.float32)
+        check_info(x, FLOATS)
+        check_info(weight, FLOATS, x.device)
+        if not x.shape:
+            raise ValueError("x has shape (); expected at least one dimension")
+        if weight and (not weight.shape or x.shape[-len(weight.shape) :] != weight.shape):
+            raise ValueError(
+                f"weight has shape {weight.shape}; expected the last dimensions of x, "
+                f"which has shape {x.shape}"
+            )
+        if options.zero_centered_gamma and not weight:
+            raise ValueError("zero_centered_gamma is True but weight is None; expected a weight")
+        if not 1 <= self.hidden <= MAX_HIDDEN:
+            raise ValueError(
+                f"x has shape {x.shape}, so its hidden size is {self.hidden}; "
+                f"expected 1 to {MAX_HIDDEN}"
+            )
 
 
 @dataclass(frozen=True)
-class ForwardProblem(Problem):
+class ForwardProblem(NormProblem):
+    """Its results are y, rstd, and x + residual if that is not x itself."""
+
+    x: TensorInfo
     residual: TensorInfo | None
+    weight: TensorInfo | None
+    weight_grad_into: TensorInfo | None  # only handed on to the registered operator's derivative
+    eps: Number
+    options: Options
+    eps_tensor: TensorInfo | None = None  # in place of eps, where a compiler keeps that symbolic
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -100,19 +141,32 @@ class ForwardProblem(Problem):
     def stores_sum(self) -> bool:
         return self.residual is not None or self.normalized_dtype != self.x.dtype
 
-    @property
-    def dtypes(self) -> list[torch.dtype]:
-        inputs = [info.dtype for info in (self.x, self.residual, self.weight) if info]
-        return [*inputs, self.normalized_dtype, self.out_dtype]
+    def check(self) -> None:
+        super().check()
+        check_info(self.residual, FLOATS, self.device, self.x.shape)
+        check_info(self.eps_tensor, (torch.float32, torch.float64), self.device, ())
+
+    def results(self) -> tuple[Like | None, ...]:
+        return (
+            Like(self.x.shape, self.out_dtype),
+            Like(self.leading_shape, self.rstd_dtype),
+            Like(self.x.shape, self.normalized_dtype) if self.stores_sum else None,
+        )
 
 
 @dataclass(frozen=True)
-class BackwardProblem(Problem):
+class BackwardProblem(NormProblem):
+    """Its results are dx, dx in a second dtype, and dweight, as far as they are wanted."""
+
     dy: TensorInfo
+    x: TensorInfo
     rstd: TensorInfo
+    weight: TensorInfo | None
     add: TensorInfo | None
-    into: TensorInfo | None  # receives the weight gradient; given only if that is wanted
+    weight_grad_into: TensorInfo | None  # given only if the weight's gradient is wanted
     wanted: Wanted
+    eps: Number  # unused, but stored programs pass it
+    options: Options
 
     @property
     def row_bytes(self) -> int:
@@ -120,15 +174,42 @@ class BackwardProblem(Problem):
         return self.hidden * (self.x.dtype.itemsize + self.dy.dtype.itemsize)
 
     @property
-    def is_exact(self) -> bool:
-        return self.into is not None and self.into.dtype == EXACT_DTYPE
+    def sums_exactly(self) -> bool:
+        return self.weight_grad_into is not None and self.weight_grad_into.dtype == EXACT_DTYPE
 
-    @property
-    def returned_dweight(self) -> TensorInfo | None:
-        """What the returned weight gradient is like, if there is one."""
-        return self.weight if self.wanted.dweight and self.into is None else None
+    def check(self) -> None:
+        super().check()
+        for info in (self.dy, self.add):
+            check_info(info, FLOATS, self.device, self.x.shape)
+        check_info(self.rstd, [self.rstd_dtype], self.device)
+        if self.rstd.shape != self.leading_shape and self.rstd.shape != (self.rows,):
+            raise ValueError(
+                f"rstd has shape {self.rstd.shape}; expected {self.leading_shape}, "
+                f"one value for each row of x, which has shape {self.x.shape}"
+            )
+        if self.sums_exactly:
+            check_info(self.weight_grad_into, [EXACT_DTYPE], self.device, (PLANES, self.hidden))
+        elif self.weight_grad_into and self.weight:
+            check_gradient_buffer(self.weight_grad_into, self.weight)
 
-    @property
-    def dtypes(self) -> list[torch.dtype]:
-        inputs = [info.dtype for info in (self.x, self.dy, self.weight, self.add) if info]
-        return inputs + [dtype for dtype in self.wanted[:2] if isinstance(dtype, torch.dtype)]
+    def results(self) -> tuple[Like | None, ...]:
+        weight = self.weight if self.wanted.dweight and not self.weight_grad_into else None
+        dx_dtypes = self.wanted.dx_dtype, self.wanted.second_dx_dtype
+        return (
+            *(dtype and Like(self.x.shape, dtype) for dtype in dx_dtypes),
+            weight and Like(weight.shape, weight.dtype),
+        )
+
+
+def check_gradient_buffer(buffer: TensorInfo, weight: TensorInfo) -> None:
+    check_info(buffer, [torch.float32], weight.device, weight.shape)
+    if not buffer.is_dense():
+        raise ValueError(
+            f"{buffer.name} has strides {buffer.strides}; expected a contiguous tensor"
+        )
+
+
+def check_eps(eps: float) -> None:
+    check_number("eps", eps)
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps is {eps}; expected a finite number that is 0 or more")

@@ -1,4 +1,4 @@
-"""Compiles, loads and launches kernels. Internal: nothing here is public API."""
+"""What every operation runs on. It knows none of them, and nothing here is public."""
 
 import torch
 

@@ -3,59 +3,64 @@
 import importlib
 import os
 import warnings
-from collections.abc import Iterable
 from functools import cache
+from typing import Literal, get_args
 
 import torch
 
-from pytriton_ops import _C
+from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.checks import check_choice
 from pytriton_ops.runtime.cuda import nvrtc
 from pytriton_ops.runtime.device import describe_device
 
-BACKENDS = ("cuda", "triton", "torch")  # the best comes first
+Backend = Literal["cuda", "triton", "torch"]  # the best comes first
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
 BACKEND_VARIABLE = "PYTRITON_OPS_BACKEND"
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _OLDEST_ARCH = 80  # for bf16 conversions and cp.async
 
-# All that a choice of backend and a launch plan may know of some tensors, as a cache key.
-call_key = _C.CallKeys(
-    getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), BACKEND_VARIABLE
-).of
+
+class Refusal(RuntimeError, ValueError):
+    """A backend that was asked for by name cannot serve a call."""
 
 
 def check_backend_name(name: str | None, source: str = "backend") -> None:
-    if name is not None and name not in BACKENDS:
-        raise ValueError(f"{source} is {name!r}; expected 'cuda', 'triton', 'torch' or none")
+    check_choice(source, name, (*BACKENDS, None))
 
 
-def choose_backend(
-    requested: str | None, device: torch.device, dtypes: Iterable[torch.dtype] = ()
-) -> str:
-    """The backend that was asked for, else the best that serves tensors of this kind."""
+def choose_backend(requested: str | None, device: torch.device, obstacle: str | None = None) -> str:
+    """The backend that was asked for, else the best that serves.
+
+    An `obstacle` says why no kernel can serve this call.
+    """
     source = "backend"
     if requested is None:
         requested, source = os.environ.get(BACKEND_VARIABLE) or None, BACKEND_VARIABLE
     check_backend_name(requested, source)
-    needs_float64 = torch.float64 in dtypes
 
     if requested is not None:
-        if reason := why_not(requested, device, needs_float64):
-            raise RuntimeError(f"{source} is {requested!r}, which cannot serve this call: {reason}")
+        if reason := why_not(requested, device, obstacle):
+            raise Refusal(f"{source} is {requested!r}, which cannot serve this call: {reason}")
         return requested
     # Off the GPU, plain operators are the first choice and no step down.
-    return _best_on_gpu(device, needs_float64) if device.type == "cuda" else "torch"
+    return _best_on_gpu(device, obstacle) if device.type == "cuda" else "torch"
+
+
+@torch_private.run_while_tracing
+def step_down(requested: str | None, device: torch.device, obstacle: str) -> None:
+    """Warns once that plain operators will serve, or raises if kernels were asked for by name."""
+    choose_backend(requested, device, obstacle)
 
 
 @cache
-def why_not(backend: str, device: torch.device, needs_float64: bool = False) -> str | None:
+def why_not(backend: str, device: torch.device, obstacle: str | None = None) -> str | None:
     """Why a backend cannot serve, or None if it can."""
     if backend == "torch":
         return None
     if device.type != "cuda":
         return f"the tensors are on {device}, and its kernels need a CUDA device"
-    if needs_float64:
-        return "its kernels take float32, bfloat16 and float16, but not float64"
+    if obstacle:
+        return obstacle
     try:
         arch = describe_device(device.index).arch
         if arch < _OLDEST_ARCH:
@@ -70,11 +75,11 @@ def why_not(backend: str, device: torch.device, needs_float64: bool = False) -> 
 
 
 @cache  # so that each step down warns once
-def _best_on_gpu(device: torch.device, needs_float64: bool) -> str:
-    best = next(name for name in BACKENDS if why_not(name, device, needs_float64) is None)
+def _best_on_gpu(device: torch.device, obstacle: str | None) -> str:
+    best = next(name for name in BACKENDS if why_not(name, device, obstacle) is None)
     if passed_over := BACKENDS[: BACKENDS.index(best)]:
         reasons = "; ".join(
-            f"{name!r} cannot serve: {why_not(name, device, needs_float64)}" for name in passed_over
+            f"{name!r} cannot serve: {why_not(name, device, obstacle)}" for name in passed_over
         )
         warnings.warn(f"pytriton_ops uses its {best!r} backend. {reasons}", stacklevel=2)
     return best

@@ -1,21 +1,21 @@
-"""Compiles the kernels in `kernels/cuda` with the NVRTC that torch ships."""
+"""Compiles the kernels in `kernels/cuda` with the NVRTC that torch ships.
+
+A kernel is the `extern "C"` function that is named like its file. The file includes "config.cuh",
+which defines the constants that it uses: numbers and booleans as `constexpr`, dtypes as aliases.
+"""
 
 import ctypes
 import importlib.util
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from importlib import resources
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import torch
 
 from pytriton_ops import _C
 from pytriton_ops.runtime import disk_cache
-from pytriton_ops.runtime.launch import Argument, Binary
-
-Constant = bool | int | torch.dtype | str
+from pytriton_ops.runtime.kernel import Binary, Constant, Declaration, Declared, Variant
 
 TYPE_NAMES = {
     torch.float32: "float",
@@ -36,38 +36,24 @@ _OPTIONS = ("--std=c++17", "--fmad=false", "-lineinfo")
 _CONFIG_HEADER = "config.cuh"
 
 
-@dataclass(frozen=True)
-class CudaKernel:
-    """The `extern "C"` kernel that is named like its file, such as "norm/rms_norm_forward.cu".
+def compile_variant(variant: Variant, arch: int) -> Binary:
+    main_file, files = f"{variant.path}.cu", {_CONFIG_HEADER: ""}
+    for path in (main_file, "common/types.cuh"):
+        _add_with_includes(path, files)
+    parameters = _parameters(variant.name, files[main_file])
+    variant.check_argument_names(parameters)
+    files[_CONFIG_HEADER] = _config_header(variant, "".join(files.values()))
+    for name, declaration in sorted(variant.arguments):
+        condition = _fits(parameters[name], declaration)
+        files[main_file] += f'static_assert({condition}, "the argument {name} does not fit");\n'
 
-    The file includes "config.cuh", which defines `kThreads` and the constants: numbers and
-    booleans as `constexpr`, dtypes and strings as type aliases.
-    """
-
-    path: str
-    threads: int
-    constants: tuple[tuple[str, Constant], ...]
-    shared_bytes: int = 0
-
-    def compile(self, arch: int) -> Binary:
-        files = {_CONFIG_HEADER: self._config_header()}
-        for path in (self.path, "common/types.cuh"):
-            _add_with_includes(path, files)
-        options = (*_OPTIONS, f"--gpu-architecture=sm_{arch}")
-        name = PurePosixPath(self.path).stem
-        key = repr((files, options, nvrtc().version()))
-        cubin = disk_cache.read_or_build(
-            name, key, lambda: nvrtc().compile(self.path, files, options)
-        )
-        return Binary(name, cubin, self.threads, self.shared_bytes)
-
-    def parameters(self, arguments: Sequence[Argument]) -> Sequence[Argument]:
-        return arguments
-
-    def _config_header(self) -> str:
-        constants = (("kThreads", self.threads), *self.constants)
-        lines = [_definition(name, value) for name, value in constants]
-        return "\n".join(["#pragma once", '#include "common/types.cuh"', *lines, ""])
+    options = (*_OPTIONS, f"--gpu-architecture=sm_{arch}")
+    key = repr((files, options, nvrtc().version()))
+    cubin = disk_cache.read_or_build(
+        variant.name, key, lambda: nvrtc().compile(main_file, files, options)
+    )
+    order = tuple((name, None) for name in parameters)
+    return Binary(variant.name, cubin, variant.threads, variant.shared_bytes, order)
 
 
 @cache
@@ -85,12 +71,39 @@ def nvrtc() -> _C.Nvrtc:
     return _C.Nvrtc(soname)
 
 
-def _definition(name: str, value: Constant) -> str:
-    if isinstance(value, bool):
-        return f"constexpr bool {name} = {str(value).lower()};"
-    if isinstance(value, int):
-        return f"constexpr int {name} = {value};"
-    return f"using {name} = {value if isinstance(value, str) else TYPE_NAMES[value]};"
+def _parameters(kernel: str, source: str) -> dict[str, str]:
+    """Each parameter's name and type, in order."""
+    listed = re.sub(r"//.*", "", source).partition(f" {kernel}(")[2].partition(")")[0]
+    each = (re.sub(r"\b(const|__restrict__)\b", "", part).split() for part in listed.split(","))
+    return {name: "".join(kind) for *kind, name in each}
+
+
+def _fits(kind: str, declaration: Declaration) -> str:
+    """The condition, in C++, under which a parameter of this type can take such an argument."""
+    if declaration is None:
+        return str(kind.endswith("*")).lower()
+    if not isinstance(declaration, Declared):
+        return f"sizeof({kind}) == {8 * len(declaration)}"
+    if declaration.is_pointer != kind.endswith("*"):
+        return "false"
+    if declaration.dtype.is_floating_point:
+        return f"kSameType<{kind.rstrip('*')}, {TYPE_NAMES[declaration.dtype]}>"
+    return f"sizeof({kind.rstrip('*')}) == {declaration.dtype.itemsize}"  # of either sign
+
+
+def _config_header(variant: Variant, source: str) -> str:
+    """Constants that the kernel does not use are left out, so that they cost no compilation."""
+    words = set(re.findall(r"\w+", source))
+    definitions = (_definition(name, value) for name, value in variant.constants)
+    lines = sorted(line for name, line in definitions if name in words)
+    return "\n".join(["#pragma once", '#include "common/types.cuh"', *lines, ""])
+
+
+def _definition(name: str, value: Constant) -> tuple[str, str]:
+    name = name.title().replace("_", "")
+    if isinstance(value, torch.dtype):
+        return name, f"using {name} = {TYPE_NAMES[value]};"
+    return f"k{name}", f"constexpr {type(value).__name__} k{name} = {str(value).lower()};"
 
 
 def _add_with_includes(path: str, files: dict[str, str]) -> None:

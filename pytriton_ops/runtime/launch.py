@@ -1,87 +1,98 @@
-"""Loads and launches compiled kernels, the same way for CUDA and Triton.
-
-A kernel's parameters are pointers, 64-bit integers, 32-bit floats and structs. A struct is given as
-bytes, or as a tuple of 64-bit integers.
-"""
+"""Turns a plan into a prepared call, which `csrc` runs: the same way for CUDA and Triton."""
 
 import struct
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple, Protocol
+from operator import itemgetter
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from pytriton_ops import _C
-from pytriton_ops.runtime.device import Device, describe_device
+from pytriton_ops.runtime import cuda, torch_private, triton
+from pytriton_ops.runtime.device import describe_device
+from pytriton_ops.runtime.kernel import Binary, Multiple, Scalar, Variant
+from pytriton_ops.runtime.plan import HostStep, Launch, Plan
+from pytriton_ops.runtime.problem import Integer, Number, TensorInfo
+
+TENSORS = _C.Tensors(torch_private.dlpack_api, [Tensor, torch.nn.Parameter], Tensor.is_neg)
+
+_READINGS = {TensorInfo: _C.Reading.ADDRESS, Number: _C.Reading.FLOAT, Integer: _C.Reading.INTEGER}
 
 
-class Slot(NamedTuple):
-    """Stands for the address at this position among those given to `Launcher.run`."""
-
-    position: int
-
-
-Argument = Slot | int | float | bytes | tuple[int, ...] | None
-
-
-@dataclass(frozen=True)
-class Binary:
-    name: str
-    cubin: bytes
-    threads: int
-    shared_bytes: int  # dynamic shared memory
-    parameter_count: int = 0  # if more than the arguments given, the rest are null pointers
+def prepare(
+    plan: Plan, argument_names: Sequence[str], results: Sequence[TensorInfo | None]
+) -> Callable[..., tuple[Any, ...]]:
+    """Compiles and loads what the plan needs. The function that it returns takes the arguments."""
+    prepared = _Builder(plan.device.index, argument_names)
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            prepared.add_launch(step)
+        else:
+            prepared.add_host_step(step)
+    prepared.call.set_results([info and prepared.slot_of(info.name) for info in results])
+    return prepared.call.run
 
 
-class KernelSpec(Hashable, Protocol):
-    """A kernel with all its compile-time choices made. It needs no device."""
-
-    def compile(self, arch: int) -> Binary: ...
-
-    def parameters(self, arguments: Sequence[Argument]) -> Sequence[Argument]:
-        """Picks the arguments that the compiled kernel really takes."""
-
-
-class Step(NamedTuple):
-    kernel: KernelSpec
-    grid: tuple[int, ...]
-    arguments: Sequence[Argument]
-    # Overlap with the end of the previous step, where the device can. The kernel must then wait
-    # for that step before it touches global memory.
-    dependent: bool = False
-
-
-def current_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
-
-def bind(device: Device, steps: Iterable[Step]) -> _C.Launcher:
-    """Compiles and loads what the steps need, so that running them is one call."""
-    launcher = _C.Launcher()
-    for step in steps:
-        kernel, parameter_count = _load(step.kernel, device.index)
-        parameters = [_pack(value) for value in step.kernel.parameters(step.arguments)]
-        parameters += [_pack(None)] * (parameter_count - len(parameters))
-        grid = (*step.grid, 1, 1)[:3]
-        launcher.add(kernel, grid, parameters, step.dependent and device.has_dependent_launch)
-    return launcher
+def compile_variant(variant: Variant, arch: int) -> Binary:
+    return (cuda if variant.language == "cuda" else triton).compile_variant(variant, arch)
 
 
 @cache
-def _load(spec: KernelSpec, device_index: int) -> tuple[_C.Kernel, int]:
-    binary = spec.compile(describe_device(device_index).arch)
+def load(variant: Variant, device_index: int) -> tuple[_C.Kernel, Binary]:
+    binary = compile_variant(variant, describe_device(device_index).arch)
     kernel = _C.Kernel(device_index, binary.cubin, binary.name, binary.threads, binary.shared_bytes)
-    return kernel, binary.parameter_count
+    return kernel, binary._replace(cubin=b"")
 
 
-def _pack(value: Argument) -> int | bytes:
-    if isinstance(value, Slot):
-        return value.position
-    if isinstance(value, bytes):
-        return value
-    if isinstance(value, tuple):
-        return struct.pack(f"{len(value)}q", *value)
-    if isinstance(value, float):
-        return struct.pack("f", value)
-    return struct.pack("q", value or 0)
+class _Builder:
+    def __init__(self, device_index: int, argument_names: Sequence[str]) -> None:
+        self._device_index = device_index
+        self._slots = list(argument_names)
+        self.call = _C.PreparedCall(
+            TENSORS,
+            device_index,
+            len(argument_names),
+            torch_private.current_device,
+            torch_private.current_stream,
+            _on_device,
+        )
+
+    def slot_of(self, name: str) -> int:
+        if name not in self._slots:  # an item of a list, such as "losses[1]"
+            whole, _, index = name.removesuffix("]").partition("[")
+            self.add_host_step(HostStep(itemgetter(int(index)), (whole,), name))
+        return self._slots.index(name)
+
+    def add_host_step(self, step: HostStep) -> None:
+        self.call.add_host_step(step.function, [self.slot_of(name) for name in step.inputs])
+        self._slots.append(step.result)
+
+    def add_launch(self, launch: Launch) -> None:
+        kernel, binary = load(launch.kernel, self._device_index)
+        parameters = [_members(launch, parameter) for parameter in binary.parameters]
+        words, reads = [], []
+        for position, member in enumerate(member for each in parameters for member in each):
+            value = member.value if isinstance(member, Multiple) else member
+            if isinstance(value, (TensorInfo, Number, Integer)):
+                reads.append((position, self.slot_of(value.name), _READINGS[type(value)]))
+                value = 0
+            packed = struct.pack("f" if isinstance(value, float) else "q", value)
+            words.append(int.from_bytes(packed, "little"))
+        grid = (*launch.grid, 1, 1)[:3]
+        launcher = _C.Launcher(kernel, grid, list(map(len, parameters)), launch.dependent)
+        self.call.add_launch(launcher, words, reads)
+
+
+def _members(launch: Launch, parameter: tuple[str, int | None] | None) -> list[Scalar]:
+    argument = launch.arguments[parameter[0]] if parameter else None
+    if parameter is None or argument is None:
+        return [0]
+    members = argument if isinstance(argument, list) else [argument]
+    return members if parameter[1] is None else [members[parameter[1]]]
+
+
+def _on_device(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch.cuda.device(index):
+        return function(*arguments)

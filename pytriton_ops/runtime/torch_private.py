@@ -6,10 +6,13 @@ there is one, and otherwise for a function that says what is missing.
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _find(name: str, instead: Any = None) -> Any:
@@ -47,15 +50,39 @@ empty_on_current_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda", _emp
 any_autocast_may_be_on = _find("torch:_C._is_any_autocast_enabled", lambda: True)
 zero_each = _find("torch:_foreach_zero_", _zero_each)
 
+# Without it every call is planned afresh, which is slow but right.
+dlpack_api = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for plain tensors, without the Python wrappers around either pass."""
+    apply = vars(_find("torch:_C._FunctionBase", object)).get("apply")
+    node = getattr(function, "_backward_cls", None)
+    if apply is None or node is None:
+        return function.apply
+    node.apply = function.backward
+    return apply.__get__(None, function)
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 # What is watching this call. If torch cannot say, the call goes through its operator.
+is_jit_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)
+has_function_mode = _find("torch:_C._is_torch_function_mode_enabled", lambda: True)
+below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
 dispatch_mode_count = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
 has_kernel_for = _find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
 proxies_of = _on_first_use("torch.fx.experimental.proxy_tensor:_get_proxies")
-is_under_func_transform = _find("torch:_C._are_functorch_transforms_active")
+is_under_func_transform = _find("torch:_C._are_functorch_transforms_active", lambda: False)
 
 
 def is_under_forward_ad() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    """If torch cannot say, it refuses our autograd functions itself, as it does for transforms."""
+    return getattr(forward_ad, "_current_level", -1) >= 0
 
 
 def is_tracing() -> bool:
@@ -89,6 +116,32 @@ def _mark_input_static(context: Any) -> None:
             )
 
 
+def changed_since_first_trace(value: float) -> bool:
+    """For a symbolic number in code that Dynamo traces. Unlike a comparison, it adds no guard."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_compare_with_first_trace)
+    return _last_comparison()
+
+
+_first_values: dict[tuple[int, str], float] = {}
+_comparisons: list[bool] = []
+
+
+def _compare_with_first_trace(context: Any) -> None:
+    trace = torch._guards.CompileContext.current_compile_id()
+    number = context.get_local("value").as_fake().node
+    key = trace.frame_id, str(number.expr)
+    if trace.frame_compile_id == 0:
+        _first_values[key] = number.hint
+    _comparisons.append(_first_values.get(key) != number.hint)
+
+
+@run_while_tracing
+def _last_comparison() -> bool:
+    return _comparisons.pop()
+
+
 # The running backward pass.
 pass_names_no_inputs = _find("torch:autograd._is_checkpoint_valid")
 current_pass_id = _find("torch:_C._current_graph_task_id")
@@ -97,6 +150,12 @@ will_run_node = _find("torch:_C._will_engine_execute_node")
 innermost_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
+
+
+def known_sequence_lengths(jagged: Tensor) -> tuple[int | None, int | None]:
+    """The least and the greatest, if finding them needs no synchronisation."""
+    return getattr(jagged, "_maybe_min_seqlen", None), getattr(jagged, "_maybe_max_seqlen", None)
+
 
 group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
 tree_flatten = _find("torch.utils._pytree:tree_flatten")

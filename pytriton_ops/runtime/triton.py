@@ -6,13 +6,12 @@ each call. Here the signature is explicit, and the cubin is launched like any ot
 
 import importlib
 import re
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import torch
 
-from pytriton_ops.runtime.launch import Argument, Binary
+from pytriton_ops.runtime.kernel import Binary, Declared, Variant
 from pytriton_ops.runtime.triton_cache import compile_whole
 
 _TYPE_NAMES = {
@@ -29,92 +28,80 @@ _TYPE_NAMES = {
 }
 
 
-class Parameter(NamedTuple):
-    type_name: str
-    multiple_of: int = 1  # bytes for a pointer; what lets Triton use wide accesses
-
-
-# One given as None is None in the kernel, and one given as a tuple is a tuple there.
-Declared = Parameter | tuple[Parameter, ...] | None
-
-INTEGER = Parameter("i64")
-FLOAT = Parameter("fp32")
-
-
-def pointer(dtype: torch.dtype, alignment: int = 1) -> Parameter:
-    return Parameter(f"*{_TYPE_NAMES[dtype]}", max(alignment, dtype.itemsize))
-
-
-@dataclass(frozen=True)
-class TritonKernel:
-    """The `triton.jit` function that is named like its module, such as "norm.rms_norm_forward".
-
-    `signature` covers its leading run-time parameters.
-    """
-
-    module: str
-    signature: tuple[Declared, ...]
-    warps: int
-    constants: tuple[tuple[str, Hashable], ...]
-    max_registers: int | None = None
-
-    def compile(self, arch: int) -> Binary:
-        compiled = self._triton_compile(arch)
-        metadata = compiled.metadata
-        if metadata.global_scratch_size or metadata.profile_scratch_size:
-            raise RuntimeError(
-                f"Triton wants scratch memory for {metadata.name}, which is not supported; "
-                "turn off Triton's instrumentation"
-            )
-        # Triton appends scratch pointers of its own, and their number depends on its version.
-        entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
-        parameter_count = len(re.findall(r"\.param\b", entry))
-        threads = 32 * metadata.num_warps
-        return Binary(
-            metadata.name, compiled.asm["cubin"], threads, metadata.shared, parameter_count
+def compile_variant(variant: Variant, arch: int) -> Binary:
+    """A kernel is the `triton.jit` function that is named like its module."""
+    path = variant.path.replace("/", ".")
+    function = getattr(importlib.import_module(f"pytriton_ops.kernels.triton.{path}"), variant.name)
+    names = [parameter.name for parameter in function.params if not parameter.is_constexpr]
+    variant.check_argument_names(names)
+    compiled = triton_compile(function, variant, arch)
+    metadata = compiled.metadata
+    if metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise RuntimeError(
+            f"Triton wants scratch memory for {metadata.name}, which is not supported; "
+            "turn off Triton's instrumentation"
         )
 
-    def _triton_compile(self, arch: int) -> Any:
-        """Triton's own record of the compiled kernel, with every intermediate form."""
-        import triton
-        from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource
+    # An argument that is None is no parameter, and each member of a tuple is one.
+    arguments = dict(variant.arguments)
+    parameters: list[tuple[str, int | None] | None] = []
+    for name in names:
+        given = arguments[name]
+        members = [None] if isinstance(given, Declared) else range(len(given or ()))
+        parameters += [(name, member) for member in members]
+    # Triton appends scratch pointers of its own, and their number depends on its version.
+    entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    parameters += [None] * (len(re.findall(r"\.param\b", entry)) - len(parameters))
+    threads = 32 * metadata.num_warps
+    return Binary(metadata.name, compiled.asm["cubin"], threads, metadata.shared, tuple(parameters))
 
-        module = importlib.import_module(f"pytriton_ops.kernels.triton.{self.module}")
-        function = getattr(module, self.module.rpartition(".")[2])
-        types: dict[str, str | tuple[str, ...]] = dict.fromkeys(function.arg_names, "constexpr")
-        constants = dict(self.constants)
-        by_path: dict[tuple[int, ...], Parameter] = {}
-        for position, parameter in enumerate(self.signature):
-            name = function.arg_names[position]
-            if parameter is None:
-                constants[name] = None
-            elif isinstance(parameter, Parameter):
-                types[name] = parameter.type_name
-                by_path[position,] = parameter
-            else:
-                types[name] = tuple(member.type_name for member in parameter)
-                by_path.update({(position, i): member for i, member in enumerate(parameter)})
-        hints = {
-            path: [["tt.divisibility", parameter.multiple_of]]
-            for path, parameter in by_path.items()
-            if parameter.multiple_of > 1
-        }
-        # As in CUDA, multiply-adds are written out, so that every variant rounds alike.
-        options = {
-            "num_warps": self.warps,
-            "maxnreg": self.max_registers,
-            "enable_fp_fusion": False,
-        }
-        source = ASTSource(function, types, constants, hints)
-        target = GPUTarget("cuda", arch, 32)
-        return compile_whole(lambda: triton.compile(source, target=target, options=options))
 
-    def parameters(self, arguments: Sequence[Argument]) -> Sequence[Argument]:
-        flat: list[Any] = []
-        for value, declared in zip(arguments, self.signature, strict=True):
-            if isinstance(declared, Parameter):
-                flat.append(value)
-            elif declared and isinstance(value, tuple):
-                flat.extend(value)
-        return flat
+def triton_compile(function: Any, variant: Variant, arch: int) -> Any:
+    """Triton's own record of the compiled kernel, with every intermediate form."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    arguments = dict(variant.arguments)
+    types: dict[str, Any] = dict.fromkeys(function.arg_names, "constexpr")
+    constants: dict[str, Any] = {}
+    by_path: dict[tuple[int, ...], Declared] = {}
+    for position, name in enumerate(function.arg_names):
+        if name not in arguments:
+            constants[name] = _constant(name, variant)
+        elif (given := arguments[name]) is None:
+            constants[name] = None
+        elif isinstance(given, Declared):
+            types[name] = _type_name(given)
+            by_path[position,] = given
+        else:
+            types[name] = tuple(map(_type_name, given))
+            by_path.update({(position, i): member for i, member in enumerate(given)})
+    hints = {
+        path: [["tt.divisibility", given.multiple_of]]
+        for path, given in by_path.items()
+        if given.multiple_of > 1
+    }
+    # As in CUDA, multiply-adds are written out, so that every variant rounds alike.
+    options = {
+        "num_warps": variant.threads // 32,
+        "maxnreg": variant.max_registers,
+        "enable_fp_fusion": False,
+    }
+    source = ASTSource(function, types, constants, hints)
+    target = GPUTarget("cuda", arch, 32)
+    return compile_whole(lambda: triton.compile(source, target=target, options=options))
+
+
+def _constant(name: str, variant: Variant) -> Any:
+    """Triton reads dtypes off the pointers, so those are no constants here."""
+    constants = {key: value for key, value in variant.constants if isinstance(value, int)}
+    if name != "config":
+        return constants[name.lower()]
+    import triton.language as tl
+
+    return namedtuple("Config", constants)(*map(tl.constexpr, constants.values()))  # type: ignore[misc]
+
+
+def _type_name(given: Declared) -> str:
+    return "*" * given.is_pointer + _TYPE_NAMES[given.dtype]

@@ -11,11 +11,9 @@ from bench.measure import counted, machine
 from bench.providers import OURS
 from bench.results import Measurement, Results
 from bench.targets import TARGETS, verdicts_of
-from pytriton_ops.norm.kernel_backend import KERNELS
-from pytriton_ops.norm.plan import plan_backward
-from pytriton_ops.norm.problem import BackwardProblem, Options, TensorInfo, Wanted
-from pytriton_ops.norm.rules import RULES
+from pytriton_ops.norm.problem import Options
 from pytriton_ops.runtime.device import describe_device
+from tests.norm.compiled import backward_problem, info, launches_of
 
 pytestmark = pytest.mark.simulator
 
@@ -75,16 +73,11 @@ def test_every_counted_target_is_checked_on_each_of_its_backends():
 
 def planned_backward_traffic(backend, case):
     """The floor, rstd, the weight and its gradient, and each partial sum written and read."""
-
-    def dense(*shape, dtype=torch.bfloat16):
-        strides = torch.empty(shape, device="meta").stride()
-        return TensorInfo(shape, strides, dtype, torch.device("cuda", 0), 0)
-
-    x, rstd = dense(*case.shape), dense(case.rows, dtype=torch.float32)
-    wanted = Wanted(torch.bfloat16, None, True)
-    problem = BackwardProblem(x, dense(case.width), Options(), x, rstd, None, None, wanted)
-    plan = plan_backward(problem, KERNELS[backend], describe_device(0), RULES)
-    extra = 4 * case.rows + 2 * 2 * case.width + 2 * 4 * plan.partial_rows * case.width
+    x, weight = info(case.shape, torch.bfloat16), info((case.width,), torch.bfloat16)
+    *_, finish = launches_of(backward_problem(x, weight, Options()), backend, describe_device(0))
+    extra = (
+        4 * case.rows + 2 * 2 * case.width + 2 * 4 * finish.arguments["partial_rows"] * case.width
+    )
     return 1 + extra / case.floor_bytes("backward")
 
 

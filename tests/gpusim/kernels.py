@@ -25,9 +25,9 @@ def kernel_source(parameters, body):
 
 def launch(source, *tensors, threads=32, grid=(1, 1, 1), shared_bytes=0, dependent=False, device=0):
     kernel = _C.Kernel(device, compile_cubin(source), "planted", threads, shared_bytes)
-    launcher = _C.Launcher()
-    launcher.add(kernel, grid, range(len(tensors)), dependent)
-    launcher.run(torch.cuda.current_stream(device).cuda_stream, *tensors)
+    launcher = _C.Launcher(kernel, grid, [1] * len(tensors), dependent)
+    addresses = [each if isinstance(each, int) else each.data_ptr() for each in tensors]
+    launcher.run(torch.cuda.current_stream(device).cuda_stream, addresses)
 
 
 def run(body, x, **options):

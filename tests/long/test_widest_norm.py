@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytriton_ops.norm.checks import MAX_HIDDEN
+from pytriton_ops.norm.problem import MAX_HIDDEN
 from tests.norm.inputs import BF16, FP32, random_inputs, run_and_check
 
 

@@ -39,7 +39,9 @@ REFUSALS = {
     "logits has dtype torch.int64": lambda: router(logits=longs(4, 8)),
     "logits is of type list": lambda: router(logits=[1.0]),
     r"logits has shape \(4, 0\)": lambda: router(logits=zeros(4, 0)),
-    "logits has 1025 experts; expected at most 1024": lambda: router(logits=zeros(1, 1025)),
+    "logits has 1025 experts; its kernels take at most 1024": lambda: router(
+        logits=zeros(1, 1025), backend="cuda"
+    ),
     "topk is 9; expected 1 to 8": lambda: router(topk=9),
     "topk is of type float": lambda: router(topk=2.0),
     "aux_coeff is of type Tensor": lambda: router(aux_coeff=zeros()),
@@ -90,13 +92,6 @@ def test_bad_input_is_refused_before_any_launch(message):
     with record() as work, pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         function(**arguments)
     assert not work.launches
-
-
-def test_a_second_derivative_is_refused():
-    logits = zeros(4, 8).requires_grad_()
-    aux = ops.router_losses(logits, 2, aux_coeff=1).aux
-    with pytest.raises(RuntimeError, match="router_losses has no second derivative"):
-        torch.autograd.grad(aux, logits, create_graph=True)
 
 
 def test_check_indices_names_the_first_offender():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pytriton_ops import fused_moe_aux_loss, router_losses
-from pytriton_ops.losses.backends import launching
+from pytriton_ops.runtime import launch, operator
 from tests.losses import steps
 from tests.losses.reference import random_integers, random_logits
 from tests.norm.compiled import (
@@ -21,13 +21,22 @@ from tests.norm.compiled import (
 
 def kernels_of(work, arch):
     """What `work` would launch on such a device."""
-    with (
-        mock.patch.object(launching, "describe_device", return_value=DEVICES[arch]),
-        mock.patch.object(launching, "_launcher", launching._launcher.__wrapped__),
-        mock.patch.object(launching, "bind") as bind,
-    ):
-        work()
-    return [spec.compile(arch) for spec in {call.args[1][0].kernel for call in bind.call_args_list}]
+    variants = set()
+
+    def allocate_only(plan, _names, results):
+        variants.update(each.kernel for each in plan.launches)
+        return lambda *_: tuple(torch.zeros(r.shape, dtype=r.dtype, device="cuda") for r in results)
+
+    operator.forget_prepared_calls()
+    try:
+        with (
+            mock.patch.object(operator, "describe_device", return_value=DEVICES[arch]),
+            mock.patch.object(launch, "prepare", allocate_only),
+        ):
+            work()
+    finally:
+        operator.forget_prepared_calls()
+    return [launch.compile_variant(variant, arch) for variant in variants]
 
 
 def router_step(backend, experts, dtype, score_function, by_sequence=False):

@@ -1,13 +1,10 @@
 """What the compiler is told of each operator is what the operator does."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from pytriton_ops.losses import tracing
 from tests.losses import steps
 
 
@@ -18,7 +15,6 @@ class OurCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, _types, arguments=(), keywords=None):
         if operator.namespace == "pytriton_ops":
-            # Each runs inside an autograd function, so none has a derivative of its own.
             self.calls.append((operator, tree_map_only(torch.Tensor, torch.detach, arguments)))
         return operator(*arguments, **(keywords or {}))
 
@@ -32,7 +28,7 @@ def test_opcheck(any_backend, transposed):
     inputs = steps.make_inputs(12)
     if transposed:
         inputs.update({name: column_major(inputs[name]) for name in ("logits", "probs")})
-    with mock.patch.object(tracing, "_PLAIN_TENSORS", ()), OurCalls() as seen:
+    with OurCalls() as seen:
         steps.step(any_backend, inputs)
 
     assert {operator.name().removeprefix("pytriton_ops::") for operator, _ in seen.calls} == {

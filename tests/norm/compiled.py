@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 import triton
 
-from pytriton_ops.norm.kernel_backend import KERNELS
-from pytriton_ops.norm.plan import plan_backward, plan_forward
-from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, Options, TensorInfo, Wanted
-from pytriton_ops.norm.rules import RULES
+from pytriton_ops.norm import plan as norm_plan
+from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, Options, Wanted
 from pytriton_ops.runtime.device import Device
+from pytriton_ops.runtime.plan import Plan
+from pytriton_ops.runtime.problem import Number, TensorInfo
 
 KIB, MIB = 2**10, 2**20
 DEVICES = {
@@ -32,22 +32,28 @@ def info(shape, dtype, *, offset=0, gaps=False):
     return TensorInfo(shape, strides, dtype, torch.device("cuda", 0), offset * dtype.itemsize % 16)
 
 
+def launches_of(problem, backend, device):
+    plan = Plan(device, backend)
+    (norm_plan.forward if isinstance(problem, ForwardProblem) else norm_plan.backward)(
+        problem, plan
+    )
+    return plan.launches
+
+
+def backward_problem(x, weight, options, *, add=None, into=None):
+    rstd, wanted = info(x.shape[:-1], torch.float32), Wanted(x.dtype, None, True)
+    return BackwardProblem(x, x, rstd, weight, add, into, wanted, Number("eps"), options)
+
+
 def steps(backend, arch, hidden, dtype, *, add=False, offset=0, gaps=False, **options):
     """The forward, the one-launch backward, the persistent backward and its finish."""
-    kernels, device, options = KERNELS[backend], DEVICES[arch], Options(**options)
-    weight = info((hidden,), dtype, offset=offset)
-
-    def rows(count):
-        return info((count // 4, 2, 2, hidden), dtype, offset=offset, gaps=gaps)
-
-    def backward(x):
-        rstd, wanted = info(x.shape[:-1], torch.float32), Wanted(dtype, None, True)
-        problem = BackwardProblem(x, weight, options, x, rstd, x if add else None, None, wanted)
-        return plan_backward(problem, kernels, device, RULES).steps
-
-    x = rows(8192)
-    forward = plan_forward(ForwardProblem(x, weight, options, x if add else None), kernels, RULES)
-    return [*forward, *backward(rows(64)), *backward(x)]
+    options, weight = Options(**options), info((hidden,), dtype, offset=offset)
+    few, many = (info((n, 2, 2, hidden), dtype, offset=offset, gaps=gaps) for n in (16, 2048))
+    problems = [
+        ForwardProblem(many, many if add else None, weight, None, Number("eps"), options),
+        *(backward_problem(x, weight, options, add=x if add else None) for x in (few, many)),
+    ]
+    return [step for each in problems for step in launches_of(each, backend, DEVICES[arch])]
 
 
 def _cuobjdump(binary, flag):

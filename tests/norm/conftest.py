@@ -1,6 +1,7 @@
 import pytest
 
-from pytriton_ops.norm import dispatch, rules
+from pytriton_ops.norm import rules
+from pytriton_ops.runtime.operator import forget_prepared_calls
 from tests.norm.inputs import ALWAYS_PERSISTENT
 
 
@@ -8,6 +9,6 @@ from tests.norm.inputs import ALWAYS_PERSISTENT
 def always_persistent(monkeypatch):
     """Sends even a few rows to the persistent backward, so that wide rows are cheap to test."""
     monkeypatch.setattr(rules, "RULES", ALWAYS_PERSISTENT)
-    dispatch.forget_plans()
+    forget_prepared_calls()
     yield
-    dispatch.forget_plans()
+    forget_prepared_calls()

@@ -93,9 +93,9 @@ def test_a_second_backward_on_a_retained_graph(any_backend):
 
 
 @pytest.mark.parametrize("position", [0, 1])
-def test_a_second_derivative_is_a_clear_error(any_backend, position):
+def test_a_named_backend_refuses_a_second_derivative(backend, position):
     x, weight, dy = Worked.inputs()
-    y = rms_norm(x, weight, Worked.eps, backend=any_backend)
+    y = rms_norm(x, weight, Worked.eps, backend=backend)
     gradients = torch.autograd.grad(y, (x, weight), dy, create_graph=True)
     assert_equals(gradients[0], Worked.dx)
     with pytest.raises(RuntimeError, match="no second derivative"):

@@ -104,7 +104,7 @@ def test_bad_input_is_still_named():
 @pytest.mark.parametrize("fused_add", [False, True])
 def test_opcheck(backend, fused_add):
     operators = torch.ops.pytriton_ops
-    options = Options(eps=1e-5, backend=backend)
+    options = Options(backend=backend)
     x, weight, dy = random_inputs(3, 2, 128)
     other = dy.flip(0) if fused_add else None
     _, rstd = rms_norm_forward(x, weight, backend=backend)
@@ -116,5 +116,5 @@ def test_opcheck(backend, fused_add):
         (operators.rms_norm_backward, (*backward, *wanted)),
         (operators.rms_norm_backward_into, (*backward, buffer, *wanted)),
     ):
-        verdicts = torch.library.opcheck(operator, (*arguments, *options))
+        verdicts = torch.library.opcheck(operator, (*arguments, 1e-5, *options))
         assert set(verdicts.values()) == {"SUCCESS"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pytriton_ops import add_rms_norm, rms_norm, rms_norm_backward
-from pytriton_ops.norm.checks import MAX_HIDDEN
+from pytriton_ops.norm.problem import MAX_HIDDEN
 from tests.support.device import record
 
 
@@ -29,19 +29,19 @@ FORWARD_CASES = {
     "x has shape (); expected at least one": lambda: {"x": ones(), "weight": None},
     "hidden size is 0; expected 1 to": lambda: {"x": ones(2, 0), "weight": None},
     f"hidden size is {MAX_HIDDEN + 1}": lambda: {"x": ones(0, MAX_HIDDEN + 1), "weight": None},
-    "x has dtype torch.int32; expected float32": lambda: {"x": ones(2, 4, dtype=torch.int32)},
+    "x has dtype torch.int32; expected torch.float32": lambda: {"x": ones(2, 4, dtype=torch.int32)},
     "weight has dtype torch.int64; expected": lambda: {"weight": ones(4, dtype=torch.int64)},
-    "weight is on cpu; expected the device of x, cuda:0": lambda: {"weight": ones(4, device="cpu")},
+    "weight is on cpu; expected cuda:0": lambda: {"weight": ones(4, device="cpu")},
     "x is of type list; expected a tensor": lambda: {"x": [1.0]},
     "x is of type NoneType; expected a tensor": lambda: {"x": None},
     "weight is of type tuple; expected a tensor": lambda: {"weight": (4,)},
     "eps is -1e-05; expected": lambda: {"eps": -1e-5},
     "eps is nan; expected": lambda: {"eps": float("nan")},
-    "eps is None; expected a number": lambda: {"eps": None},
-    "eps is [0.1]; expected a number": lambda: {"eps": [0.1]},
+    "eps is of type NoneType; expected a number": lambda: {"eps": None},
+    "eps is of type list; expected a number": lambda: {"eps": [0.1]},
     "out_dtype is torch.int8; expected": lambda: {"out_dtype": torch.int8},
-    "sm_margin is -1; expected 0 or more": lambda: {"sm_margin": -1},
-    "sm_margin is {'backward': 8}; expected an int": lambda: {"sm_margin": {"backward": 8}},
+    "sm_margin is -1; expected at least 0": lambda: {"sm_margin": -1},
+    "sm_margin is of type dict; expected an int": lambda: {"sm_margin": {"backward": 8}},
     "backend is 'cudnn'; expected 'cuda'": lambda: {"backend": "cudnn"},
     "zero_centered_gamma is True but weight is None": lambda: {
         "weight": None,
@@ -61,12 +61,12 @@ FORWARD_CASES = {
     "weight_grad_into is of type str": lambda: {"weight_grad_into": "main_grad"},
 }
 ADD_CASES = {
-    "residual has shape (1, 4); expected that of x, (2, 4)": lambda: {"residual": ones(1, 4)},
+    "residual has shape (1, 4); expected (2, 4)": lambda: {"residual": ones(1, 4)},
     "residual is on cpu": lambda: {"residual": ones(2, 4, device="cpu")},
-    "residual_dtype is 'fp32'; expected": lambda: {"residual_dtype": "fp32"},
+    "residual_dtype is of type str; expected": lambda: {"residual_dtype": "fp32"},
 }
 BACKWARD_CASES = {
-    "dy has shape (4,); expected that of x, (2, 4)": lambda: {"dy": ones(4)},
+    "dy has shape (4,); expected (2, 4)": lambda: {"dy": ones(4)},
     "add has shape (3, 4); expected": lambda: {"add": ones(3, 4)},
     "rstd has shape (3,); expected (2,)": lambda: {"rstd": ones(3)},
     "rstd has dtype torch.float16; expected": lambda: {"rstd": ones(2, dtype=torch.float16)},

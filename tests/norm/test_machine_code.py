@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import (
     DEVICES,
     assert_waits_before_it_touches_memory,
@@ -24,7 +25,7 @@ REPRESENTATIVE = {
 
 def assert_no_spills(backend, arch, hidden, dtype, variant):
     for step in steps(backend, arch, hidden, dtype, **variant):
-        binary = step.kernel.compile(arch)
+        binary = compile_variant(step.kernel, arch)
         used = resources(binary)
         assert (used["STACK"], used["LOCAL"]) == (0, 0), binary.name
         assert used["REG"] * binary.threads <= 65536
@@ -39,7 +40,7 @@ def test_no_spills(backend, arch, case):
 
 
 def opcodes(step):
-    return opcodes_of(step.kernel.compile(90))
+    return opcodes_of(compile_variant(step.kernel, 90))
 
 
 def row_loop(step):
@@ -65,7 +66,9 @@ def test_rows_move_in_128_bit_accesses_and_nothing_divides(backend, hidden):
 
 @pytest.mark.parametrize("arch", [90, 100, 120])
 def test_the_finish_reads_nothing_before_its_wait(backend, arch):
-    assert_waits_before_it_touches_memory(steps(backend, arch, 8192, BF16)[-1].kernel.compile(arch))
+    assert_waits_before_it_touches_memory(
+        compile_variant(steps(backend, arch, 8192, BF16)[-1].kernel, arch)
+    )
 
 
 @pytest.mark.parametrize("hidden", [4096, 7168, 8192, 16384])
@@ -73,7 +76,7 @@ def test_the_finish_reads_nothing_before_its_wait(backend, arch):
 def test_short_lived_cuda_blocks_share_an_sm(hidden, add):
     """A lone block could not overlap its loads with its stores."""
     for step in steps("cuda", 90, hidden, BF16, add=add)[:2]:
-        binary = step.kernel.compile(90)
+        binary = compile_variant(step.kernel, 90)
         assert 2 * resources(binary)["REG"] * binary.threads <= 65536, binary.name
 
 

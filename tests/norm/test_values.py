@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pytriton_ops import rms_norm, rms_norm_backward, rms_norm_forward
-from pytriton_ops.norm.checks import MAX_HIDDEN
+from pytriton_ops.norm.problem import MAX_HIDDEN
 from tests.norm.inputs import (
     BF16,
     DTYPES,

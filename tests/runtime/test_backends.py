@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from pytriton_ops import rms_norm
-from pytriton_ops.norm import dispatch
-from pytriton_ops.runtime import backends
-from pytriton_ops.runtime.cuda import CudaKernel
-from pytriton_ops.runtime.triton import TritonKernel
+from pytriton_ops.runtime import backends, launch
+from pytriton_ops.runtime.operator import forget_prepared_calls
 from tests.support.device import record
 
 
@@ -18,7 +16,7 @@ def nothing_decided_yet():
     def forget():
         backends.why_not.cache_clear()
         backends._best_on_gpu.cache_clear()
-        dispatch.forget_plans()
+        forget_prepared_calls()
 
     forget()
     yield
@@ -28,14 +26,13 @@ def nothing_decided_yet():
 @pytest.fixture
 def backend_used(monkeypatch):
     """Makes a call and tells which compiler's kernel it bound."""
-    bound = []
-    for name, spec in (("cuda", CudaKernel), ("triton", TritonKernel)):
+    bound, load = [], launch.load
 
-        def parameters(self, arguments, name=name, original=spec.parameters):
-            bound.append(name)
-            return original(self, arguments)
+    def load_and_note(variant, device_index):
+        bound.append(variant.language)
+        return load(variant, device_index)
 
-        monkeypatch.setattr(spec, "parameters", parameters)
+    monkeypatch.setattr(launch, "load", load_and_note)
 
     def call(dtype=torch.float32, **options):
         bound.clear()
@@ -84,7 +81,7 @@ def test_a_step_down_warns_once_with_the_reason(backend_used, monkeypatch):
     monkeypatch.setattr(backends, "nvrtc", missing)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert backend_used() == backend_used(eps=0.5) == "triton"
+        assert backend_used() == backend_used(sm_margin=1) == "triton"
     ours = [str(each.message) for each in caught if "backend" in str(each.message)]
     assert ["libnvrtc is missing" in message for message in ours] == [True]
 
@@ -97,15 +94,3 @@ def test_float64_on_the_gpu_steps_down_to_torch(backend_used):
 @pytest.mark.filterwarnings("error")
 def test_the_cpu_is_no_step_down():
     assert rms_norm(torch.full((4,), 2.0), eps=0).tolist() == [1] * 4
-
-
-def test_call_keys_tell_apart_all_that_a_plan_depends_on():
-    storage = torch.zeros(64, device="cuda")
-    x = storage[:16].view(4, 4)
-    freed = x.clone()
-    freed.untyped_storage().resize_(0)
-    others = [x.t(), x[:3], x[0], x.view(torch.int32), x.cpu(), storage[1:17].view(4, 4), freed]
-    keys = [backends.call_key(tensor) for tensor in (x, None, *others)]
-    keys += [backends.call_key(x, None), backends.call_key(None, x)]
-    assert len(set(keys) - {None}) == len(keys)
-    assert backends.call_key(storage[16:32].view(4, 4).requires_grad_()) == keys[0]

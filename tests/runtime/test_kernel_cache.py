@@ -73,7 +73,7 @@ def test_an_entry_is_reused_only_for_its_own_key(tmp_path, monkeypatch):
 def test_a_new_row_count_compiles_nothing(backend):
     for rows in (2, 2000):
         run(*random_inputs(rows, 128), backend)
-    loaded = launch._load.cache_info().misses
+    loaded = launch.load.cache_info().misses
     for rows in (1, 15, 16, 17, 1000, 8193):
         run(*random_inputs(rows, 128), backend)
-    assert launch._load.cache_info().misses == loaded
+    assert launch.load.cache_info().misses == loaded

@@ -50,29 +50,12 @@ def host_record():
 
 @cache
 def watch_launches():
-    """Call this before any kernel is prepared."""
-    _C.Kernel, _C.Launcher = _NamedKernel, _WatchedLauncher
+    _C.observe_launches(_note_launch)
 
 
-class _NamedKernel(_C.Kernel):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.launch = NamedLaunch(next(each for each in arguments if isinstance(each, str)))
-
-
-class _WatchedLauncher(_C.Launcher):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self._launches = []
-
-    def add(self, kernel, *arguments):
-        super().add(kernel, *arguments)
-        self._launches.append(kernel.launch)
-
-    def run(self, *arguments):
-        super().run(*arguments)
-        for opened in _open_records:
-            opened.launches += self._launches
+def _note_launch(name):
+    for opened in _open_records:
+        opened.launches.append(NamedLaunch(name))
 
 
 @cache

@@ -2,24 +2,23 @@
 #include "common/dependent_launch.cuh"
 #include "losses/mtp.cuh"
 
-// Where each depth's losses start, in elements from the first: they may be separate tensors.
-struct Offsets {
-  i64 of_depth[kDepth];
+// One stacked tensor, or one for each depth.
+struct Tensors {
+  const Loss* at[kTensors];
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    mtp_sum(const Loss* __restrict__ losses, Offsets offsets, const bool* __restrict__ mask,
-            i64 tokens, float* sums) {
+    mtp_sum(Tensors losses, const bool* __restrict__ mask, i64 tokens, float* sums) {
   launch_dependents();
   const int depth = blockIdx.y;
-  i64 offset = 0;
-#pragma unroll  // a run-time index would put the offsets in local memory
-  for (int i = 0; i < kDepth; ++i) offset = i == depth ? offsets.of_depth[i] : offset;
+  const Loss* own = kTensors == 1 ? losses.at[0] + depth * tokens : losses.at[0];
+#pragma unroll  // a run-time index would put the pointers in local memory
+  for (int i = 1; i < kTensors; ++i) own = i == depth ? losses.at[i] : own;
 
   float sum = 0.0f;
 #pragma unroll 4
   for (i64 token = grid_thread(); token < tokens; token += grid_threads()) {
-    const float loss = to_float(losses[offset + token]);
+    const float loss = to_float(own[token]);
     sum += mask[depth * tokens + token] ? loss : 0.0f;
   }
   sum = block_sum(sum);

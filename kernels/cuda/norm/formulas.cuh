@@ -10,7 +10,7 @@ DEVICE Packed<Weight> load_weight(const Weight* weight, ChunkPosition position) 
 DEVICE Floats gamma_of(const Packed<Weight>& weight) {
   Floats gamma = weight.unpack();
 #pragma unroll
-  for (float& value : gamma.at) value = !kHasWeight ? 1 : kZeroCentered ? value + 1 : value;
+  for (float& value : gamma.at) value = !kHasWeight ? 1 : kZeroCenteredGamma ? value + 1 : value;
   return gamma;
 }
 

@@ -36,16 +36,15 @@ DEVICE Floats pinned(Floats values) {
 // The inputs are not __restrict__: with that, the compiler would keep in registers what a wide row
 // must read again.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    rms_norm_backward(const Dy* dy_tensor, Strides dy_strides, const Normalized* x_tensor,
-                      Strides x_strides, const Add* add_tensor, Strides add_strides,
-                      const float* rstds, const Weight* weight, Dx* dx, SecondDx* second_dx,
-                      float* partials, Shape shape) {
+    rms_norm_backward(const Dy* dy, Strides dy_strides, const Normalized* x, Strides x_strides,
+                      const Add* add, Strides add_strides, const float* rstds, const Weight* weight,
+                      Dx* dx, SecondDx* second_dx, float* partials, Shape shape) {
   extern __shared__ __align__(16) u8 ring[];
   __shared__ WarpSums scratch[2];  // used in turn, so that a tile needs only one barrier
 
-  const Strided<Dy> dy{dy_tensor, dy_strides};
-  const Strided<Normalized> x{x_tensor, x_strides};
-  const Strided<Add> add{add_tensor, add_strides};
+  const Strided<Dy> dy_rows{dy, dy_strides};
+  const Strided<Normalized> x_rows{x, x_strides};
+  const Strided<Add> add_rows{add, add_strides};
   const InputGradient input_gradient{dx, second_dx};
 
   // dx is dense, so any that fits in memory has far fewer than 2^31 tiles.
@@ -58,9 +57,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const bool is_live = row < shape.rows;
     const i64 safe_row = is_live ? row : 0;
     const RowIndex index(safe_row, shape);
-    StagedDy::request(stage, dy[index], is_live);
-    StagedX::request(stage + kXOffset, x[index], is_live);
-    StagedAdd::request(stage + kAddOffset, add[index], is_live);
+    StagedDy::request(stage, dy_rows[index], is_live);
+    StagedX::request(stage + kXOffset, x_rows[index], is_live);
+    StagedAdd::request(stage + kAddOffset, add_rows[index], is_live);
     copy_async<4>(rstd_in(stage), rstds + safe_row, is_live);
     commit_copies();
   };
@@ -96,9 +95,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stage_offset = stage_offset == (kStages - 1) * kStageBytes ? 0 : stage_offset + kStageBytes;
 
     const float rstd = *rstd_in(stage);
-    const auto dy_at = [&](int i) { return StagedDy::read(stage, dy[index], i, is_live); };
+    const auto dy_at = [&](int i) { return StagedDy::read(stage, dy_rows[index], i, is_live); };
     const auto xhat_at = [&](int i) {
-      return StagedX::read(stage + kXOffset, x[index], i, is_live) * rstd;
+      return StagedX::read(stage + kXOffset, x_rows[index], i, is_live) * rstd;
     };
 
     // The weight gradient, and this thread's part of mean(dxhat * xhat).
@@ -125,7 +124,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
           dxhat[i] = dy_at(i) * gamma_at(i);
           xhat[i] = xhat_at(i);
         }
-        const Floats added = StagedAdd::read(stage + kAddOffset, add[index], i, kHasAdd && is_live);
+        const Floats added =
+            StagedAdd::read(stage + kAddOffset, add_rows[index], i, kHasAdd && is_live);
         input_gradient.write(row, own_chunk(i).only_if(is_live), dxhat[i], xhat[i], rstd, mean,
                              added);
       }

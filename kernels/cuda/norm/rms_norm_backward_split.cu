@@ -130,10 +130,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
     rms_norm_backward_split(const Dy* __restrict__ dy, Strides dy_strides,
                             const Normalized* __restrict__ x, Strides x_strides,
                             const Add* __restrict__ add, Strides add_strides,
-                            const float* __restrict__ rstd, const Weight* __restrict__ weight,
+                            const float* __restrict__ rstds, const Weight* __restrict__ weight,
                             Dx* __restrict__ dx, SecondDx* __restrict__ second_dx,
                             DWeight* __restrict__ dweight, Shape shape) {
-  const Inputs in{{dy, dy_strides}, {x, x_strides}, {add, add_strides}, rstd, weight, shape};
+  const Inputs in{{dy, dy_strides}, {x, x_strides}, {add, add_strides}, rstds, weight, shape};
   // The strips come first because each reads every row.
   if constexpr (kColumnBlocks > 0) {
     if (blockIdx.x < kColumnBlocks) return sum_strip(in, blockIdx.x, dweight);

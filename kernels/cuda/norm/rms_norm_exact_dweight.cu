@@ -87,7 +87,7 @@ static_assert(sizeof(Shared) == kSharedBytes);
 extern "C" __global__ void __launch_bounds__(kThreads)
     rms_norm_exact_dweight(const Dy* __restrict__ dy, Strides dy_strides,
                            const Normalized* __restrict__ x, Strides x_strides,
-                           const float* __restrict__ rstd, i64* state, Shape shape) {
+                           const float* __restrict__ rstds, i64* state, Shape shape) {
   extern __shared__ Shared shared[];
   Bins& bins = shared->bins;
   Stage* const ring = shared->rings[team()];
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     ring[stage].dy.request(dy, dy_strides, shape, first);
     ring[stage].x.request(x, x_strides, shape, first);
     if (lane() < kTileRows) {
-      copy_async<4>(&ring[stage].rstd[lane()], rstd + first + lane(), lane() < shape.rows - first);
+      copy_async<4>(&ring[stage].rstd[lane()], rstds + first + lane(), lane() < shape.rows - first);
     }
     commit_copies();
   };
@@ -120,13 +120,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
     // The compiler cannot move a read of the ring past a write to the bins, so all come first.
     const Stage& tiles = ring[stage];
-    float rstds[kTileRows];
+    float rstd[kTileRows];
 #pragma unroll
-    for (int i = 0; i < kTileRows; i += 4) load_floats<4>(&tiles.rstd[i], &rstds[i]);
+    for (int i = 0; i < kTileRows; i += 4) load_floats<4>(&tiles.rstd[i], &rstd[i]);
     Floats terms[kTileRows];
 #pragma unroll
     for (int i = 0; i < kTileRows; ++i) {
-      terms[i] = tiles.dy.read(i) * rounded_if_asked(tiles.x.read(i) * rstds[i]);
+      terms[i] = tiles.dy.read(i) * rounded_if_asked(tiles.x.read(i) * rstd[i]);
     }
 #pragma unroll
     for (const Floats& row : terms) add_terms(bins, sums_of_units, row);

@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
                      const Residual* __restrict__ residual, Strides residual_strides,
                      const Weight* __restrict__ weight, Output* __restrict__ y,
                      float* __restrict__ rstd_out, Normalized* __restrict__ sum_out, Shape shape,
-                     float eps) {
+                     float eps, const float* __restrict__ eps_tensor) {
   __shared__ WarpSums scratch;
 
   // A team past the end repeats the last row, since it must join the block's barrier.
@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) squares += dot(held.h[i], held.h[i]);
   }
-  const float rstd = rsqrtf(row_mean(squares, scratch) + eps);
+  const float rstd = rsqrtf(row_mean(squares, scratch) + (kHasEpsTensor ? *eps_tensor : eps));
   if (!is_live) return;
   if (own_chunk(0).column == 0) rstd_out[row] = rstd;
 

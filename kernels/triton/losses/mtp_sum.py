@@ -9,26 +9,26 @@ from ..common.dependent_launch import launch_dependents
 
 @triton.jit
 def mtp_sum(
-    losses: tl.tensor,
-    offsets: tl.tuple,
+    losses: tl.tuple,
     mask: tl.tensor,
     tokens: tl.tensor,
     sums: tl.tensor,
     THREADS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TENSORS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """`offsets` has each depth's start, in elements from the first, in whichever tensor."""
+    """`losses` holds one stacked tensor, or one for each depth."""
     launch_dependents(DEPENDENT_LAUNCH)
     depth = tl.program_id(1)
-    for i in tl.static_range(DEPTH):
-        losses += tl.where(depth == i, offsets[i], 0)
+    own = losses[0] + depth * tokens if TENSORS == 1 else losses[0]
+    for i in tl.static_range(1, TENSORS):
+        own = tl.where(depth == i, losses[i], own)
 
     SIZE: tl.constexpr = 4 * THREADS
     lane_sums = tl.zeros([SIZE], tl.float32)
     for first in range(block_start(SIZE), tokens, grid_size(SIZE)):
         token = first + tl.arange(0, SIZE)
-        loss = tl.load(losses + token, token < tokens).to(tl.float32)
+        loss = tl.load(own + token, token < tokens).to(tl.float32)
         is_valid = tl.load(mask + depth * tokens + token, token < tokens, other=0) != 0
         lane_sums += tl.where(is_valid, loss, 0.0)
     tl.store(sums + depth * tl.num_programs(0) + tl.program_id(0), tl.sum(lane_sums))

@@ -27,64 +27,57 @@ def rms_norm_backward(
     second_dx: "tl.tensor | None",
     partials: tl.tensor,
     shape: tl.tuple,
-    HIDDEN: tl.constexpr,
-    LEVELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ZERO_CENTERED: tl.constexpr,
-    ROUND_BEFORE_WEIGHT: tl.constexpr,
-    STAGES: tl.constexpr,
-    DEPENDENT_LAUNCH: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
-    """One persistent program per SM walks over tiles of ROWS rows, with its loads pipelined.
+    """One persistent program per SM walks over tiles of rows, with its loads pipelined.
 
-    A row wider than COLUMNS has a second slab. Registers then hold one slab at a time, beside the
+    A row wider than a tile has a second slab. Registers then hold one slab at a time, beside the
     weight gradient of both, and the first is read again.
     """
-    tl.static_assert(HIDDEN <= 2 * COLUMNS)
+    tl.static_assert(config.hidden <= 2 * config.columns)
     inputs = dy, dy_strides, x, x_strides
     outputs = dx, second_dx, add, add_strides
-    first = tl.arange(0, COLUMNS)
-    second = COLUMNS + first
-    first_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    second_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if HIDDEN <= COLUMNS:
-        gamma = load_gamma(weight, first, HIDDEN, ZERO_CENTERED)
+    first = tl.arange(0, config.columns)
+    second = config.columns + first
+    first_sums = tl.zeros((config.rows, config.columns), tl.float32)
+    second_sums = tl.zeros((config.rows, config.columns), tl.float32)
+    if config.hidden <= config.columns:
+        gamma = load_gamma(weight, first, config)
 
     program = tl.program_id(0).to(tl.int64)
-    for tile in tl.range(program * ROWS, shape[0], tl.num_programs(0) * ROWS, num_stages=STAGES):
-        rows = tile + tl.arange(0, ROWS)
+    for tile in tl.range(
+        program * config.rows, shape[0], tl.num_programs(0) * config.rows, num_stages=config.stages
+    ):
+        rows = tile + tl.arange(0, config.rows)
         rstd = load_rstd(rstds, rows, shape)
 
         # The weight gradient, and the terms of mean(dxhat * xhat).
-        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, HIDDEN, LEVELS)
-        first_sums = tl.fma(gradient, rounded_if_asked(xhat, x, ROUND_BEFORE_WEIGHT), first_sums)
-        if HIDDEN <= COLUMNS:
+        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
+        first_sums = tl.fma(gradient, rounded_if_asked(xhat, x, config), first_sums)
+        if config.hidden <= config.columns:
             dxhat = gradient * gamma
         else:
-            dxhat = gradient * load_gamma(weight, first, HIDDEN, ZERO_CENTERED)
+            dxhat = gradient * load_gamma(weight, first, config)
         dot = tl.sum(dxhat * xhat, 1)
-        if HIDDEN > COLUMNS:
-            gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, second, shape, HIDDEN, LEVELS)
-            second_sums = tl.fma(
-                gradient, rounded_if_asked(xhat, x, ROUND_BEFORE_WEIGHT), second_sums
-            )
-            dxhat = gradient * load_gamma(weight, second, HIDDEN, ZERO_CENTERED)
+        if config.hidden > config.columns:
+            gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, second, shape, config)
+            second_sums = tl.fma(gradient, rounded_if_asked(xhat, x, config), second_sums)
+            dxhat = gradient * load_gamma(weight, second, config)
             dot += tl.sum(dxhat * xhat, 1)
 
         # The input gradient.
         if dx is not None:
-            minus_mean = (dot * (-1.0 / HIDDEN))[:, None]
-            if HIDDEN > COLUMNS:
+            minus_mean = (dot * (-1.0 / config.hidden))[:, None]
+            if config.hidden > config.columns:
                 projected = tl.fma(xhat, minus_mean, dxhat)
-                write_dx(outputs, projected, rstd, rows, second, shape, HIDDEN, LEVELS)
-                gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, HIDDEN, LEVELS)
-                dxhat = gradient * load_gamma(weight, first, HIDDEN, ZERO_CENTERED)
+                write_dx(outputs, projected, rstd, rows, second, shape, config)
+                gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
+                dxhat = gradient * load_gamma(weight, first, config)
             projected = tl.fma(xhat, minus_mean, dxhat)
-            write_dx(outputs, projected, rstd, rows, first, shape, HIDDEN, LEVELS)
+            write_dx(outputs, projected, rstd, rows, first, shape, config)
 
-    launch_dependents(DEPENDENT_LAUNCH)
-    partial = partials + program * HIDDEN
-    tl.store(partial + first, tl.sum(first_sums, 0), first < HIDDEN)
-    if HIDDEN > COLUMNS:
-        tl.store(partial + second, tl.sum(second_sums, 0), second < HIDDEN)
+    launch_dependents(config.dependent_launch)
+    partial = partials + program * config.hidden
+    tl.store(partial + first, tl.sum(first_sums, 0), first < config.hidden)
+    if config.hidden > config.columns:
+        tl.store(partial + second, tl.sum(second_sums, 0), second < config.hidden)

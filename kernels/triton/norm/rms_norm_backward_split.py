@@ -27,18 +27,9 @@ def rms_norm_backward_split(
     second_dx: "tl.tensor | None",
     dweight: "tl.tensor | None",
     shape: tl.tuple,
-    HIDDEN: tl.constexpr,
-    LEVELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ZERO_CENTERED: tl.constexpr,
-    ROUND_BEFORE_WEIGHT: tl.constexpr,
-    STRIPS: tl.constexpr,
-    STRIP_ROWS: tl.constexpr,
-    STRIP_COLUMNS: tl.constexpr,
-    ACCUMULATES: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
-    """The first STRIPS programs each sum a strip of columns over all rows; the others write dx.
+    """The first programs each sum a strip of columns over all rows; the others write dx.
 
     The weight gradient needs only x, dy and rstd, so it need not wait for dx.
     """
@@ -46,38 +37,36 @@ def rms_norm_backward_split(
     outputs = dx, second_dx, add, add_strides
     program = tl.program_id(0)
 
-    if program < STRIPS:
+    if program < config.strips:
         if dweight is not None:
-            strip = program * STRIP_COLUMNS + tl.arange(0, STRIP_COLUMNS)
-            sums = tl.zeros((STRIP_ROWS, STRIP_COLUMNS), tl.float32)
-            for first in tl.range(0, shape[0], STRIP_ROWS, num_stages=3):
-                lines = first + tl.arange(0, STRIP_ROWS)
+            strip = program * config.strip_columns + tl.arange(0, config.strip_columns)
+            sums = tl.zeros((config.strip_rows, config.strip_columns), tl.float32)
+            for first in tl.range(0, shape[0], config.strip_rows, num_stages=3):
+                lines = first + tl.arange(0, config.strip_rows)
                 scale = load_rstd(rstds, lines, shape)
-                a, b = load_dy_and_xhat(inputs, scale, lines, strip, shape, HIDDEN, LEVELS)
-                sums = tl.fma(a, rounded_if_asked(b, x, ROUND_BEFORE_WEIGHT), sums)
-            write_dweight(dweight, tl.sum(sums, 0), strip, HIDDEN, ACCUMULATES)
+                a, b = load_dy_and_xhat(inputs, scale, lines, strip, shape, config)
+                sums = tl.fma(a, rounded_if_asked(b, x, config), sums)
+            write_dweight(dweight, tl.sum(sums, 0), strip, config)
 
     elif dx is not None:
-        rows = (program - STRIPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        slab = tl.arange(0, COLUMNS)
+        rows = (program - config.strips).to(tl.int64) * config.rows + tl.arange(0, config.rows)
+        slab = tl.arange(0, config.columns)
         rstd = load_rstd(rstds, rows, shape)
 
-        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, slab, shape, HIDDEN, LEVELS)
-        dxhat = gradient * load_gamma(weight, slab, HIDDEN, ZERO_CENTERED)
+        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, slab, shape, config)
+        dxhat = gradient * load_gamma(weight, slab, config)
         dot = tl.sum(dxhat * xhat, 1)
-        for start in range(COLUMNS, HIDDEN, COLUMNS):
+        for start in range(config.columns, config.hidden, config.columns):
             columns = start + slab
-            gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, HIDDEN, LEVELS)
-            dxhat = gradient * load_gamma(weight, columns, HIDDEN, ZERO_CENTERED)
+            gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, config)
+            dxhat = gradient * load_gamma(weight, columns, config)
             dot += tl.sum(dxhat * xhat, 1)
-        minus_mean = (dot * (-1.0 / HIDDEN))[:, None]
+        minus_mean = (dot * (-1.0 / config.hidden))[:, None]
 
-        for start in range(0, HIDDEN, COLUMNS):
+        for start in range(0, config.hidden, config.columns):
             columns = start + slab
-            if HIDDEN > COLUMNS:
-                gradient, xhat = load_dy_and_xhat(
-                    inputs, rstd, rows, columns, shape, HIDDEN, LEVELS
-                )
-                dxhat = gradient * load_gamma(weight, columns, HIDDEN, ZERO_CENTERED)
+            if config.hidden > config.columns:
+                gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, config)
+                dxhat = gradient * load_gamma(weight, columns, config)
             projected = tl.fma(xhat, minus_mean, dxhat)
-            write_dx(outputs, projected, rstd, rows, columns, shape, HIDDEN, LEVELS)
+            write_dx(outputs, projected, rstd, rows, columns, shape, config)

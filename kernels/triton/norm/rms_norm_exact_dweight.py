@@ -33,11 +33,13 @@ def _add(
     plane: "tl.tensor | int",
     values: tl.tensor,
     columns: tl.tensor,
-    HIDDEN: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """Integer atomics give the same result in any order."""
-    is_needed = (columns < HIDDEN) & (values != 0)
-    tl.atomic_add(state + plane * HIDDEN + columns, values.to(tl.int64), is_needed, sem="relaxed")
+    is_needed = (columns < config.hidden) & (values != 0)
+    tl.atomic_add(
+        state + plane * config.hidden + columns, values.to(tl.int64), is_needed, sem="relaxed"
+    )
 
 
 @triton.jit
@@ -49,11 +51,7 @@ def rms_norm_exact_dweight(
     rstds: tl.tensor,
     state: tl.tensor,
     shape: tl.tuple,
-    HIDDEN: tl.constexpr,
-    LEVELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROUND_BEFORE_WEIGHT: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """A program takes a strip of columns, and the programs of a strip take tiles of rows in turn.
 
@@ -61,16 +59,19 @@ def rms_norm_exact_dweight(
     spans a factor of 65536, so that is two or three times for ordinary gradients.
     """
     inputs = dy, dy_strides, x, x_strides
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(0) * config.columns + tl.arange(0, config.columns)
     planes = tl.arange(0, BINS)[:, None]
-    sums = tl.zeros((BINS, COLUMNS), tl.int64)
-    has_plus_inf, has_minus_inf = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
+    sums = tl.zeros((BINS, config.columns), tl.int64)
+    has_plus_inf, has_minus_inf = (
+        tl.zeros((config.columns,), tl.int32),
+        tl.zeros((config.columns,), tl.int32),
+    )
 
-    for first in range(tl.program_id(1) * ROWS, shape[0], tl.num_programs(1) * ROWS):
-        rows = first + tl.arange(0, ROWS)
+    for first in range(tl.program_id(1) * config.rows, shape[0], tl.num_programs(1) * config.rows):
+        rows = first + tl.arange(0, config.rows)
         rstd = load_rstd(rstds, rows, shape)
-        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, HIDDEN, LEVELS)
-        terms = gradient * rounded_if_asked(xhat, x, ROUND_BEFORE_WEIGHT)
+        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, config)
+        terms = gradient * rounded_if_asked(xhat, x, config)
         bins, units = _binned(terms)
         occurring = tl.reduce(tl.reduce(tl.where(terms == 0, 0, 1 << bins), 0, _either), 0, _either)
 
@@ -86,11 +87,11 @@ def rms_norm_exact_dweight(
             occurring &= occurring - 1
 
     # A bin's low bits go to its own digit, and the rest to the next.
-    carry = tl.zeros((COLUMNS,), tl.int64)
+    carry = tl.zeros((config.columns,), tl.int64)
     for plane in range(BINS):
         whole = tl.sum(tl.where(planes == plane, sums, 0), 0)
-        _add(state, plane, carry + (whole & ((1 << DIGIT_BITS) - 1)), columns, HIDDEN)
+        _add(state, plane, carry + (whole & ((1 << DIGIT_BITS) - 1)), columns, config)
         carry = whole >> DIGIT_BITS
-    _add(state, BINS, carry, columns, HIDDEN)
-    _add(state, BINS + 1, has_plus_inf, columns, HIDDEN)
-    _add(state, BINS + 2, has_minus_inf, columns, HIDDEN)
+    _add(state, BINS, carry, columns, config)
+    _add(state, BINS + 1, has_plus_inf, columns, config)
+    _add(state, BINS + 2, has_minus_inf, columns, config)

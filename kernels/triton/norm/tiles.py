@@ -6,21 +6,21 @@ import triton.language as tl
 
 @triton.jit
 def row_offsets(
-    rows: tl.tensor, shape: tl.tuple, strides: tl.tuple, LEVELS: tl.constexpr
+    rows: tl.tensor, shape: tl.tuple, strides: tl.tuple, config: tl.constexpr
 ) -> tl.tensor:
     """Where rows start. `shape` is the row count, then (size, multiplier, shift) per level."""
     offsets = 0
-    for level in tl.static_range(LEVELS - 1):
+    for level in tl.static_range(config.levels - 1):
         high = tl.umulhi(rows.to(tl.uint64), shape[3 * level + 2].to(tl.uint64))
         outer = high.to(tl.int64) >> shape[3 * level + 3]
         offsets += (rows - outer * shape[3 * level + 1]) * strides[level]
         rows = outer
-    return offsets + rows * strides[LEVELS - 1]
+    return offsets + rows * strides[config.levels - 1]
 
 
 @triton.jit
-def inside(rows: tl.tensor, columns: tl.tensor, shape: tl.tuple, HIDDEN: tl.constexpr) -> tl.tensor:
-    return (rows < shape[0])[:, None] & (columns < HIDDEN)[None, :]
+def inside(rows: tl.tensor, columns: tl.tensor, shape: tl.tuple, config: tl.constexpr) -> tl.tensor:
+    return (rows < shape[0])[:, None] & (columns < config.hidden)[None, :]
 
 
 @triton.jit
@@ -30,11 +30,10 @@ def load_tile(
     rows: tl.tensor,
     columns: tl.tensor,
     shape: tl.tuple,
-    HIDDEN: tl.constexpr,
-    LEVELS: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
-    pointers = tensor + row_offsets(rows, shape, strides, LEVELS)[:, None] + columns[None, :]
-    return tl.load(pointers, inside(rows, columns, shape, HIDDEN), 0.0).to(tl.float32)
+    pointers = tensor + row_offsets(rows, shape, strides, config)[:, None] + columns[None, :]
+    return tl.load(pointers, inside(rows, columns, shape, config), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -44,10 +43,10 @@ def store_tile(
     rows: tl.tensor,
     columns: tl.tensor,
     shape: tl.tuple,
-    HIDDEN: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
-    pointers = tensor + rows[:, None] * HIDDEN + columns[None, :]
-    tl.store(pointers, values.to(tensor.dtype.element_ty), inside(rows, columns, shape, HIDDEN))
+    pointers = tensor + rows[:, None] * config.hidden + columns[None, :]
+    tl.store(pointers, values.to(tensor.dtype.element_ty), inside(rows, columns, shape, config))
 
 
 @triton.jit
@@ -59,24 +58,21 @@ def load_rstd(rstd: tl.tensor, rows: tl.tensor, shape: tl.tuple) -> tl.tensor:
 def load_gamma(
     weight: "tl.tensor | None",
     columns: tl.tensor,
-    HIDDEN: tl.constexpr,
-    ZERO_CENTERED: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tensor:
     if weight is None:
         gamma = 1.0
     else:
-        gamma = tl.load(weight + columns, columns < HIDDEN, 0.0).to(tl.float32)[None, :]
-        if ZERO_CENTERED:
+        gamma = tl.load(weight + columns, columns < config.hidden, 0.0).to(tl.float32)[None, :]
+        if config.zero_centered_gamma:
             gamma += 1.0
     return gamma
 
 
 @triton.jit
-def rounded_if_asked(
-    xhat: tl.tensor, normalized: tl.tensor, ROUND_BEFORE_WEIGHT: tl.constexpr
-) -> tl.tensor:
-    """With ROUND_BEFORE_WEIGHT, xhat is rounded to the dtype that `normalized` points to."""
-    if ROUND_BEFORE_WEIGHT:
+def rounded_if_asked(xhat: tl.tensor, normalized: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """With round_before_weight, xhat is rounded to the dtype that `normalized` points to."""
+    if config.round_before_weight:
         xhat = xhat.to(normalized.dtype.element_ty).to(tl.float32)
     return xhat
 
@@ -88,13 +84,12 @@ def load_dy_and_xhat(
     rows: tl.tensor,
     columns: tl.tensor,
     shape: tl.tuple,
-    HIDDEN: tl.constexpr,
-    LEVELS: tl.constexpr,
+    config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     dy, dy_strides, x, x_strides = inputs
     return (
-        load_tile(dy, dy_strides, rows, columns, shape, HIDDEN, LEVELS),
-        load_tile(x, x_strides, rows, columns, shape, HIDDEN, LEVELS) * rstd,
+        load_tile(dy, dy_strides, rows, columns, shape, config),
+        load_tile(x, x_strides, rows, columns, shape, config) * rstd,
     )
 
 
@@ -106,19 +101,18 @@ def write_dx(
     rows: tl.tensor,
     columns: tl.tensor,
     shape: tl.tuple,
-    HIDDEN: tl.constexpr,
-    LEVELS: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """dx = rstd * projected + add, where projected = dxhat - xhat * mean(dxhat * xhat)."""
     dx, second_dx, add, add_strides = outputs
     if add is None:
         result = projected * rstd
     else:
-        added = load_tile(add, add_strides, rows, columns, shape, HIDDEN, LEVELS)
+        added = load_tile(add, add_strides, rows, columns, shape, config)
         result = tl.fma(projected, rstd, added)
-    store_tile(dx, result, rows, columns, shape, HIDDEN)
+    store_tile(dx, result, rows, columns, shape, config)
     if second_dx is not None:  # a fused add's inputs may differ in dtype
-        store_tile(second_dx, result, rows, columns, shape, HIDDEN)
+        store_tile(second_dx, result, rows, columns, shape, config)
 
 
 @triton.jit
@@ -126,10 +120,9 @@ def write_dweight(
     dweight: tl.tensor,
     sums: tl.tensor,
     columns: tl.tensor,
-    HIDDEN: tl.constexpr,
-    ACCUMULATES: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     """One rounding, or an addition to an fp32 buffer."""
-    if ACCUMULATES:
-        sums += tl.load(dweight + columns, columns < HIDDEN)
-    tl.store(dweight + columns, sums.to(dweight.dtype.element_ty), columns < HIDDEN)
+    if config.accumulates:
+        sums += tl.load(dweight + columns, columns < config.hidden)
+    tl.store(dweight + columns, sums.to(dweight.dtype.element_ty), columns < config.hidden)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pytriton_ops.losses.attach import eager, traced
-from pytriton_ops.losses.checks import FLOATS, check_number, check_scalar_tensor, check_tensor
 from pytriton_ops.losses.scale import LossScale
 from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.checks import FLOATS, check_number, check_scalar_tensor, check_tensor
 
 Output = TypeVar("Output")
 Attach = Callable[..., Sequence[Tensor]]

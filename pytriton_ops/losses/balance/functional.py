@@ -1,22 +1,12 @@
 """The balance loss from scores and counts that the caller already has, with TE's signature."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from pytriton_ops.losses.backends import backend_for
-from pytriton_ops.losses.checks import (
-    FLOATS,
-    INDICES,
-    check_integer,
-    check_number,
-    check_scalar_tensor,
-    check_tensor,
-    refuse_second_derivative,
-)
-from pytriton_ops.losses.tracing import operator_when_traced
-from pytriton_ops.runtime.backends import check_backend_name
+from pytriton_ops.losses.balance.autograd import forward
+from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.checks import check_integer, check_is_tensor, check_number
+from pytriton_ops.runtime.symbolic import is_symbolic
 
 
 def fused_moe_aux_loss(
@@ -27,7 +17,7 @@ def fused_moe_aux_loss(
     topk: int,
     coeff: float,
     *,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Tensor:
     """A drop-in for Transformer Engine's function of this name, which repeats bit for bit.
 
@@ -44,79 +34,23 @@ def fused_moe_aux_loss(
         coeff: The loss's coefficient.
         backend: "cuda", "triton" or "torch"; by default the best that serves.
     """
-    check_tensor("probs", probs, FLOATS)
+    check_is_tensor("probs", probs)
     check_integer("num_experts", num_experts, 1)
     check_integer("topk", topk, 1)
     check_number("coeff", coeff)
-    check_backend_name(backend)
     if probs.dim() != 2 or probs.shape[1] == 0 or probs.shape[1] % num_experts:
         raise ValueError(
             f"probs has shape {tuple(probs.shape)}; "
             f"expected (rows, a positive multiple of num_experts = {num_experts})"
         )
-    check_tensor(
-        "tokens_per_expert", tokens_per_expert, INDICES + FLOATS, probs.device, probs.shape[1:]
-    )
-
     if isinstance(total_num_tokens, Tensor):
-        check_scalar_tensor("total_num_tokens", total_num_tokens, probs.device)
         total, tokens = total_num_tokens, 1
     else:
         check_integer("total_num_tokens", total_num_tokens, 0)
         total, tokens = None, total_num_tokens
-    options = tokens, float(coeff) * num_experts / topk, backend
-    return _BalanceLoss.apply(probs, tokens_per_expert, total, options)
-
-
-class _BalanceLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        probs: Tensor,
-        counts: Tensor,
-        total: Tensor | None,
-        options: tuple[int, float, str | None],
-    ) -> Tensor:
-        ctx.save_for_backward(counts, total)
-        ctx.options = probs.shape[0], *options
-        return _balance_forward(probs, counts, total, *options)
-
-    @staticmethod
-    def backward(ctx: Any, loss_grad: Tensor) -> Any:
-        refuse_second_derivative("fused_moe_aux_loss")
-        counts, total = ctx.saved_tensors
-        return _balance_backward(loss_grad, counts, total, *ctx.options), None, None, None
-
-
-@operator_when_traced(lambda probs, *_: probs.new_empty(()))
-def _balance_forward(
-    probs: Tensor,
-    counts: Tensor,
-    total: Tensor | None,
-    tokens: int,
-    factor: float,
-    backend: str | None,
-) -> Tensor:
-    return backend_for(backend, probs.device, probs.dtype).balance_forward(
-        probs, counts, total, _per_tokens_squared(factor, tokens)
-    )
-
-
-@operator_when_traced(lambda grad, counts, _, rows, *__: grad.new_empty(rows, counts.shape[0]))
-def _balance_backward(
-    loss_grad: Tensor,
-    counts: Tensor,
-    total: Tensor | None,
-    rows: int,
-    tokens: int,
-    factor: float,
-    backend: str | None,
-) -> Tensor:
-    return backend_for(backend, counts.device, loss_grad.dtype).balance_backward(
-        loss_grad, rows, counts, total, _per_tokens_squared(factor, tokens)
-    )
-
-
-def _per_tokens_squared(factor: float, tokens: int) -> float:
-    """Done inside the operators: they may take a symbolic int, but the compiler fixes a float."""
-    return factor / tokens / tokens if tokens else 0.0
+    if is_symbolic(coeff):  # into the counts, so that the loss is still rounded once
+        check_is_tensor("tokens_per_expert", tokens_per_expert)
+        dtype = torch.promote_types(probs.dtype, torch.float32)
+        tokens_per_expert, coeff = tokens_per_expert.detach().to(dtype) * coeff, 1.0
+    factor = float(coeff) * num_experts / topk
+    return forward(probs, tokens_per_expert, total, tokens, factor, backend)[0]

@@ -1,19 +1,16 @@
 """The labels and masks of every depth of multi-token prediction (MTP)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytriton_ops.losses.backends import backend_for
-from pytriton_ops.losses.checks import FLOATS, INDICES, check_integer, check_tensor
 from pytriton_ops.losses.indices import describe_first
-from pytriton_ops.losses.packing import CpLayout, Sharding, check_cu_seqlens, sharding_of
-from pytriton_ops.losses.tracing import group_named, name_of, operator_when_traced
-from pytriton_ops.runtime.backends import check_backend_name
-
-_MASK_DTYPES = (torch.bool, torch.uint8, *INDICES, *FLOATS)
+from pytriton_ops.losses.mtp import autograd
+from pytriton_ops.losses.packing import CpLayout, check_boundaries, sharding_of
+from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.checks import check_is_tensor
+from pytriton_ops.runtime.groups import name_of
 
 
 class MtpTargets(NamedTuple):
@@ -34,7 +31,7 @@ def mtp_targets(
     cp_group: dist.ProcessGroup | None = None,
     cp_layout: CpLayout | None = None,
     check: bool = False,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> MtpTargets:
     """Shifts labels and mask left by 1 to `depth` places, within documents and across ranks.
 
@@ -53,45 +50,26 @@ def mtp_targets(
             0 and 1. Without it, malformed boundaries give counts of -1 and a NaN `mtp_loss`.
         backend: "cuda", "triton" or "torch"; by default the best that serves.
     """
-    check_tensor("labels", labels, INDICES)
+    check_is_tensor("labels", labels)
+    check_is_tensor("loss_mask", loss_mask)
     if labels.dim() != 2:
         raise ValueError(f"labels has shape {tuple(labels.shape)}; expected (batch, sequence)")
-    check_tensor("loss_mask", loss_mask, _MASK_DTYPES, labels.device, labels.shape)
-    check_integer("depth", depth, 1)
-    check_backend_name(backend)
     sharding = sharding_of(labels.shape[1], cp_group, cp_layout)
-    if cu_seqlens is not None:
-        check_cu_seqlens(cu_seqlens, labels.device, sharding, read_values=check)
+    if check and cu_seqlens is not None:
+        check_boundaries(cu_seqlens, sharding)
     if check and (found := describe_first("loss_mask", loss_mask, loss_mask != loss_mask.bool())):
         raise ValueError(f"{found}; expected 0 or 1")
 
-    shifted, mask, counts = _mtp_targets(
-        labels, loss_mask.detach(), depth, cu_seqlens, *sharding[1:], name_of(cp_group), backend
+    _, rank, ranks, zigzag = sharding
+    shifted, mask, counts = autograd.targets(
+        labels,
+        loss_mask.detach(),
+        depth,
+        cu_seqlens,
+        rank,
+        ranks,
+        zigzag,
+        name_of(cp_group),
+        backend,
     )
     return MtpTargets(shifted, mask, counts[1:], counts[0])
-
-
-def _outputs(labels: Tensor, _loss_mask: Tensor, depth: int, *_: Any) -> tuple[Tensor, ...]:
-    return (
-        labels.new_empty(depth, *labels.shape),
-        labels.new_empty(depth, *labels.shape, dtype=torch.bool),
-        labels.new_empty(depth + 1, dtype=torch.int64),
-    )
-
-
-@operator_when_traced(_outputs)
-def _mtp_targets(
-    labels: Tensor,
-    loss_mask: Tensor,
-    depth: int,
-    cu_seqlens: Tensor | None,
-    rank: int,
-    ranks: int,
-    zigzag: bool,
-    group_name: str | None,
-    backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    sharding = Sharding(labels.shape[1], rank, ranks, zigzag)
-    return backend_for(backend, labels.device).mtp_targets(
-        labels, loss_mask, depth, cu_seqlens, sharding, group_named(group_name)
-    )

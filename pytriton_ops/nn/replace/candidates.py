@@ -5,7 +5,7 @@ import inspect
 from torch import Tensor, nn
 
 from pytriton_ops.nn.replace.convention import Unsuitable
-from pytriton_ops.norm.checks import MAX_HIDDEN
+from pytriton_ops.norm.problem import MAX_HIDDEN
 
 _OTHER_NORMS = (
     nn.LayerNorm,

@@ -6,6 +6,7 @@ import torch
 import gpusim
 from pytriton_ops import ExactSum, rms_norm_backward
 from pytriton_ops.norm.exact.digits import MAX_ROWS_PER_FLUSH
+from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import DEVICES, machine_code, resources
 from tests.norm.exact.compiled import exact_steps
 from tests.norm.exact.rational import HIDDEN, assert_correctly_rounded, sum_as_terms, wild
@@ -73,12 +74,12 @@ def test_no_block_takes_more_rows_than_its_bins_hold(backend, rows, hidden):
 @pytest.mark.parametrize(("rows", "backend", "warps"), [(1024, "cuda", 15), (4096, "triton", 9)])
 def test_few_rows_still_give_every_sm_many_warps(rows, backend, warps):
     step = exact_steps(backend, 90, (rows, 4096), BF16)[-1]
-    threads = step.grid[0] * step.grid[1] * step.kernel.compile(90).threads
+    threads = step.grid[0] * step.grid[1] * compile_variant(step.kernel, 90).threads
     assert threads >= warps * 32 * DEVICES[90].sm_count
 
 
 def test_the_cuda_kernel_requests_a_tile_ahead_of_the_one_it_uses():
-    binary = exact_steps("cuda", 90, (8192, 4096), BF16)[-1].kernel.compile(90)
+    binary = compile_variant(exact_steps("cuda", 90, (8192, 4096), BF16)[-1].kernel, 90)
     code = machine_code(binary)
     wait = code.index("DEPBAR.LE SB0, 0x1")
     wide_copies = sum("LDGSTS.E.BYPASS.128" in line for line in code[:wait])
@@ -88,7 +89,7 @@ def test_the_cuda_kernel_requests_a_tile_ahead_of_the_one_it_uses():
 
 @pytest.mark.parametrize(("arch", "blocks"), [(80, 3), (89, 2), (90, 4), (120, 2)])
 def test_cuda_blocks_share_an_sm(arch, blocks):
-    binary = exact_steps("cuda", arch, (8192, 4096), BF16)[-1].kernel.compile(arch)
+    binary = compile_variant(exact_steps("cuda", arch, (8192, 4096), BF16)[-1].kernel, arch)
     reserved = 1024  # by the system, for each block
     assert blocks * (binary.shared_bytes + reserved) <= DEVICES[arch].shared_bytes + reserved
     assert blocks * binary.threads * resources(binary)["REG"] <= 65536
@@ -98,13 +99,13 @@ def test_cuda_blocks_share_an_sm(arch, blocks):
 def test_no_spills(backend, arch):
     """With misaligned fp32 rows in three levels, which need the most registers."""
     step = exact_steps(backend, arch, (2048, 2, 2, 1001), torch.float32, offset=1, gaps=True)[-1]
-    assert resources(step.kernel.compile(arch))["STACK"] == 0
+    assert resources(compile_variant(step.kernel, arch))["STACK"] == 0
 
 
 @pytest.mark.parametrize("arch", DEVICES)
 def test_the_cuda_kernel_does_not_spill_with_the_most_copies_for_a_tile(arch):
     step = exact_steps("cuda", arch, (2048, 2, 2, 1001), BF16, offset=1, gaps=True)[-1]
-    assert resources(step.kernel.compile(arch))["STACK"] == 0
+    assert resources(compile_variant(step.kernel, arch))["STACK"] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Runs the norm on the local shards of DTensors. Rows are independent, so none is gathered."""
+"""Runs the norm on the plain rows inside DTensors and jagged tensors. Rows are independent."""
 
 import sys
 from collections.abc import Callable
@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytriton_ops.norm.checks import check_forward
-from pytriton_ops.norm.layout import dense_strides
-from pytriton_ops.norm.problem import ForwardProblem, Options, TensorInfo
+from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.problem import dense_strides
+
+Normalize = Callable[[Tensor, Tensor | None, Tensor | None], Any]  # x, residual, weight
 
 
-def is_among(*tensors: Tensor | None) -> bool:
+def has_dtensor(*tensors: Tensor | None) -> bool:
     # Importing DTensor takes most of a second, and none can exist before someone has.
     if "torch.distributed.tensor" not in sys.modules:
         return False
@@ -21,53 +22,72 @@ def is_among(*tensors: Tensor | None) -> bool:
     return any(isinstance(tensor, DTensor) for tensor in tensors)
 
 
-def on_shards(
-    normalize: Callable[..., Any],
-    x: Any,
-    residual: Any,
-    weight: Any,
-    into: Any,
-    options: Options,
-    returns_sum: bool,
-) -> Any:
+def obstacle(x: Any, weight: Tensor | None) -> str | None:
+    """Plain operators on the DTensors serve then, and bring their own collectives."""
+    if not has_dtensor(x):
+        return None
+    leading_dims = x.dim() - (weight.dim() if isinstance(weight, Tensor) else 1)
+    if any(getattr(each, "dim", -1) >= max(leading_dims, 0) for each in x.placements):
+        return "its kernels need whole rows, but x's placements shard a normalised dimension"
+    return None
+
+
+def rule_for(x: Tensor, residual: Tensor | None, weight: Tensor | None) -> Any:
+    """A function of a `Normalize` and these tensors, or None if they need no rule."""
+    if has_dtensor(x, residual, weight):
+        return _on_shards
+    return _on_jagged_values if x.layout == torch.jagged else None
+
+
+def _on_jagged_values(normalize: Normalize, x: Any, residual: Any, weight: Tensor | None) -> Any:
+    ragged_dim = next(dim for dim, size in enumerate(x.shape) if _is_ragged(size))
+    if ragged_dim >= x.dim() - (weight.dim() if isinstance(weight, Tensor) else 1):
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected rows of one length")
+    if residual is not None and getattr(residual, "shape", None) != x.shape:
+        raise ValueError(f"residual is no jagged tensor of x's shape, {tuple(x.shape)}")
+
+    def jagged(values: Tensor) -> Tensor:
+        lengths = torch_private.known_sequence_lengths(x)
+        return torch.nested.nested_tensor_from_jagged(
+            values, x.offsets(), x.lengths(), ragged_dim, *lengths
+        )
+
+    return _each(
+        jagged, normalize(x.values(), None if residual is None else residual.values(), weight)
+    )
+
+
+def _is_ragged(size: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import is_nested_int
+
+    return is_nested_int(size)
+
+
+def _on_shards(normalize: Normalize, x: Any, residual: Any, weight: Any) -> Any:
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     _check_same_mesh(x=x, residual=residual, weight=weight)
-    weight_info, residual_info = (
-        None if tensor is None else TensorInfo.without_address(tensor)
-        for tensor in (weight, residual)
-    )
-    problem = ForwardProblem(TensorInfo.without_address(x), weight_info, options, residual_info)
-    check_forward(problem)
+    if residual is not None and residual.shape != x.shape:  # on every rank, whatever its shard
+        raise ValueError(f"residual has shape {tuple(residual.shape)}; expected {tuple(x.shape)}")
 
     # A pending sum must be finished first: the norm of a sum is not the sum of norms.
     placements: list[Any] = [Replicate() if each.is_partial() else each for each in x.placements]
-    leading_dims = x.dim() - problem.normalized_dims
-    if any(not each.is_replicate() and each.dim >= leading_dims for each in placements):
-        raise ValueError(
-            f"x has shape {tuple(x.shape)} and placements {x.placements}, which shard a normalised "
-            "dimension; expected whole rows on each rank, so redistribute x first"
-        )
-
     if residual is not None:
         residual = _local_rows(_placed(residual, placements))
     if weight is not None:
         summed = [Replicate() if each.is_replicate() else Partial() for each in placements]
         weight = _placed(weight, [Replicate()] * len(placements)).to_local(grad_placements=summed)
-    if isinstance(into, DTensor):
-        raise TypeError(
-            "weight_grad_into is a DTensor; expected a plain tensor for this rank's own sum"
-        )
-    results = normalize(
-        _local_rows(_placed(x, placements)), residual, weight, into, options, returns_sum
-    )
 
     def distributed(local: Tensor) -> Tensor:
         # Shards may be uneven, so the global shape cannot be inferred.
         strides = dense_strides(x.shape) if local.is_contiguous() else x.stride()
         return DTensor.from_local(local, x.device_mesh, placements, shape=x.shape, stride=strides)
 
-    return tuple(map(distributed, results)) if returns_sum else distributed(results)
+    return _each(distributed, normalize(_local_rows(_placed(x, placements)), residual, weight))
+
+
+def _each(function: Callable[[Tensor], Tensor], results: Any) -> Any:
+    return tuple(map(function, results)) if isinstance(results, tuple) else function(results)
 
 
 def _local_rows(tensor: Any) -> Tensor:

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+
+#include "tensors.h"
+
+namespace pytriton_ops {
+
+// One operator's prepared calls. The key holds all that a check or a plan may depend on: each
+// tensor's shape, strides, dtype, device and alignment, the options, whether each number is zero,
+// and the value of one environment variable.
+class CallCache {
+ public:
+  enum class Kind { kTensor, kOptionalTensor, kTensorList, kNumber, kOption };
+
+  // Each of the `watchers` returns true if something must see calls as operators just now.
+  // `prepare` takes a call's arguments, and returns a function that serves all calls like it.
+  CallCache(const Tensors& tensors, std::vector<Kind> kinds, std::string variable,
+            std::vector<pybind11::object> watchers, pybind11::object prepare);
+
+  // Whether nothing is watching, and the kernels can take these tensors and numbers as they are.
+  pybind11::object is_plain(PyObject* const* arguments, size_t count);
+  pybind11::object run(PyObject* const* arguments, size_t count);
+  void clear();
+
+ private:
+  // Row counts may change on every step. A miss costs a new plan, but no compilation.
+  static constexpr size_t kMaxEntries = 8192;
+
+  struct Entry {
+    pybind11::object function;
+    pybind11::object options;  // some are in the key by their address, which must not be reused
+  };
+
+  void check_count(size_t count) const;
+  bool is_plain_argument(Kind kind, PyObject* argument) const;
+  // False if a tensor cannot be described.
+  bool append(std::string& key, Kind kind, PyObject* argument) const;
+
+  const Tensors& tensors_;
+  std::vector<Kind> kinds_;
+  std::string variable_;
+  std::vector<pybind11::object> watchers_;
+  pybind11::object prepare_;
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+}  // namespace pytriton_ops

@@ -1,0 +1,121 @@
+#include "prepared_call.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "fast_method.h"
+
+namespace py = pybind11;
+
+namespace pytriton_ops {
+namespace {
+
+PyObject* launch_observer = nullptr;
+
+}  // namespace
+
+PreparedCall::PreparedCall(const Tensors& tensors, int device_index, size_t argument_count,
+                           py::object current_device, py::object current_stream,
+                           py::object on_device)
+    : tensors_(tensors),
+      device_index_(device_index),
+      argument_count_(argument_count),
+      slot_count_(argument_count),
+      current_device_(std::move(current_device)),
+      current_stream_(std::move(current_stream)),
+      on_device_(std::move(on_device)) {
+  if (slot_count_ > kMaxSlots) throw std::length_error("too many arguments");
+}
+
+void PreparedCall::check_slot(size_t slot) const {
+  if (slot >= slot_count_) throw std::out_of_range("a step reads a slot that is not yet filled");
+}
+
+void PreparedCall::add_host_step(py::object function, std::vector<size_t> slots) {
+  for (const size_t slot : slots) check_slot(slot);
+  if (slot_count_ == kMaxSlots || slots.size() > kMaxSlots) {
+    throw std::length_error("too many values in one plan");
+  }
+  steps_.push_back(HostStep{std::move(function), std::move(slots)});
+  ++slot_count_;
+}
+
+void PreparedCall::add_launch(Launcher launcher, std::vector<uint64_t> words,
+                              std::vector<Read> reads) {
+  words.resize(launcher.word_count());
+  for (const auto& [word, slot, reading] : reads) {
+    check_slot(slot);
+    words.at(word) = 0;
+  }
+  steps_.push_back(LaunchStep{std::move(launcher), std::move(words), std::move(reads)});
+}
+
+void PreparedCall::set_results(std::vector<std::optional<size_t>> slots) {
+  for (const auto& slot : slots) {
+    if (slot) check_slot(*slot);
+  }
+  results_ = std::move(slots);
+}
+
+void PreparedCall::observe_launches(py::object observer) {
+  Py_XDECREF(launch_observer);
+  launch_observer = observer.is_none() ? nullptr : observer.release().ptr();
+}
+
+uint64_t PreparedCall::read(PyObject* value, Reading reading) const {
+  if (reading == Reading::kAddress) return tensors_.address_of(value);
+  uint64_t word = 0;
+  if (reading == Reading::kInteger) {
+    word = PyLong_AsLongLong(value);
+  } else {
+    const float number = PyFloat_AsDouble(value);
+    std::memcpy(&word, &number, sizeof(number));
+  }
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return word;
+}
+
+void PreparedCall::launch(const LaunchStep& step, PyObject* const* slots, Stream stream) const {
+  uint64_t words[Launcher::kMaxWords];
+  std::copy(step.words.begin(), step.words.end(), words);
+  for (const auto& [word, slot, reading] : step.reads) words[word] = read(slots[slot], reading);
+  {
+    const py::gil_scoped_release launches_may_block;
+    step.launcher.run(stream, words);
+  }
+  if (launch_observer) py::handle{launch_observer}(step.launcher.kernel().name);
+}
+
+py::object PreparedCall::run(PyObject* const* arguments, size_t count) {
+  if (count != argument_count_) throw std::invalid_argument("wrong number of arguments");
+  if (!call(current_device_).equal(device_index_)) {  // where torch would allocate
+    py::tuple given(count);
+    for (size_t i = 0; i < count; ++i) given[i] = py::handle(arguments[i]);
+    return on_device_(device_index_, py::cast(this).attr("run"), *given);
+  }
+  PyObject* const index = device_index_.ptr();
+  const auto stream = static_cast<Stream>(PyLong_AsVoidPtr(call(current_stream_, &index, 1).ptr()));
+
+  PyObject* slots[kMaxSlots];
+  py::object owned[kMaxSlots];
+  std::copy_n(arguments, count, slots);
+  for (const auto& step : steps_) {
+    if (const auto* host = std::get_if<HostStep>(&step)) {
+      PyObject* given[kMaxSlots];
+      for (size_t i = 0; i < host->slots.size(); ++i) given[i] = slots[host->slots[i]];
+      owned[count] = call(host->function, given, host->slots.size());
+      slots[count] = owned[count].ptr();
+      ++count;
+    } else {
+      launch(std::get<LaunchStep>(step), slots, stream);
+    }
+  }
+
+  py::tuple results(results_.size());
+  for (size_t i = 0; i < results_.size(); ++i) {
+    PyTuple_SET_ITEM(results.ptr(), i, Py_NewRef(results_[i] ? slots[*results_[i]] : Py_None));
+  }
+  return std::move(results);
+}
+
+}  // namespace pytriton_ops

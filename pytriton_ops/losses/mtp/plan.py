@@ -1,0 +1,115 @@
+"""The MTP targets and loss as kernel launches."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytriton_ops.losses import tiling
+from pytriton_ops.losses.mtp.problem import (
+    BackwardProblem,
+    ForwardProblem,
+    LossProblem,
+    TargetsProblem,
+)
+from pytriton_ops.runtime.groups import all_gather
+from pytriton_ops.runtime.plan import Plan
+from pytriton_ops.runtime.problem import Like, Number, TensorInfo
+
+_MAX_SEPARATE_DEPTHS = 16  # each is a parameter of mtp_sum; more are stacked first
+
+
+def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
+    labels, loss_mask, sharding = problem.labels, problem.loss_mask, problem.sharding
+    rows, length = labels.shape
+    shifted, mask, counts = results = [plan.new(like) for like in problem.results()]
+    words = plan.new(Like(labels.shape, torch.int64))
+    types: dict[str, Any] = {"label": labels.dtype, "boundary": tiling.dtype_of(problem.cu_seqlens)}
+    shared: dict[str, Any] = {
+        "rows": rows,
+        "length": length,
+        "boundaries": plan.dense(problem.cu_seqlens),
+        "documents": problem.cu_seqlens.shape[0] - 1 if problem.cu_seqlens else 0,
+        "depth": problem.depth,
+        "counts": counts,
+        "malformed": plan.new(Like((1,), torch.int32)),
+    }
+    plan.launch(
+        tiling.kernel("mtp_pack", mask=loss_mask.dtype, **types),
+        (tiling.blocks_for(words.elements, tiling.THREADS),),
+        labels=labels,
+        label_row_stride=labels.strides[0],
+        label_stride=labels.strides[1],
+        mask=loss_mask,
+        mask_row_stride=loss_mask.strides[0],
+        mask_stride=loss_mask.strides[1],
+        global_length=sharding.global_length,
+        granule=sharding.granule,
+        words=words,
+        **shared,
+    )
+    if problem.group_name:
+        gather = partial(all_gather, group_name=problem.group_name)
+        words = plan.computed(Like((sharding.ranks * rows, length), words.dtype), gather, words)
+    if words.elements:
+        plan.launch(
+            tiling.kernel("mtp_shift", zigzag=sharding.zigzag, **types),
+            (tiling.blocks_for(words.elements, tiling.THREADS),),
+            words=words,
+            rank=sharding.rank,
+            ranks=sharding.ranks,
+            labels=shifted,
+            mask=mask,
+            **shared,
+        )
+    return results
+
+
+def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
+    losses = problem.losses
+    if len(losses) > _MAX_SEPARATE_DEPTHS:
+        whole = losses[0]._replace(name="token_losses")
+        losses = [plan.computed(Like(problem.mask.shape, problem.dtype), torch.stack, whole)]
+    loss, means = results = [plan.new(like) for like in problem.results()]
+    parts = tiling.streaming_blocks(problem.tokens, plan.device)
+    sums = plan.floats(problem.depth, parts)
+    plan.launch(
+        tiling.kernel("mtp_sum", loss=problem.dtype, tensors=len(losses)),
+        (parts, problem.depth),
+        losses=[plan.dense(info) for info in losses],
+        mask=plan.dense(problem.mask),
+        tokens=problem.tokens,
+        sums=sums,
+    )
+    plan.launch(
+        tiling.kernel("mtp_finish"),
+        (1,),
+        dependent=True,
+        sums=sums,
+        parts=parts,
+        depths=problem.depth,
+        **_denominators(problem, plan),
+        loss=loss,
+        means=means,
+    )
+    return results
+
+
+def backward(problem: BackwardProblem, plan: Plan) -> list[TensorInfo]:
+    grad = plan.new(*problem.results())
+    plan.launch(
+        tiling.kernel("mtp_backward", loss=problem.dtype),
+        (tiling.streaming_blocks(problem.tokens, plan.device), problem.depth),
+        loss_grad=problem.loss_grad,
+        mask=plan.dense(problem.mask),
+        tokens=problem.tokens,
+        **_denominators(problem, plan),
+        losses_grad=grad,
+    )
+    return [grad]
+
+
+def _denominators(problem: LossProblem, plan: Plan) -> dict[str, Any]:
+    per_depth = Number(plan.on_host(lambda factor: factor / problem.depth, problem.factor))
+    counts = plan.dense(problem.counts)
+    return {"counts": counts, "main_count": problem.main_count, "factor": per_depth}

@@ -1,0 +1,43 @@
+"""The router losses' two halves, and the derivative that joins them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytriton_ops.losses.router import plan, torch_backend
+from pytriton_ops.losses.router.problem import BackwardProblem, ForwardProblem
+from pytriton_ops.runtime.operator import Operator, Results
+
+forward = Operator(
+    "router_forward",
+    ForwardProblem,
+    results=4,
+    plan=plan.forward,
+    plain=torch_backend.forward,
+    mutates={"running_counts": "Tensor(a3!)?"},
+    labels={"sequences": "num_sequences"},
+)
+backward = Operator(
+    "router_backward", BackwardProblem, results=1, plan=plan.backward, plain=torch_backend.backward
+)
+
+
+@forward.derivative
+class _RouterLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Results:
+        logits, valid, sequence_ids, _, sequences, score_function, z_coeff, backend, *_ = arguments
+        *_, weights = results = forward(*arguments)
+        ctx.save_for_backward(logits, valid, sequence_ids)
+        ctx.mark_non_differentiable(weights)
+        ctx.set_materialize_grads(False)
+        # Out of checkpointing's reach: by the time of a recompute, the running counts have moved.
+        ctx.kept = weights, (sequences, score_function, z_coeff, backend)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, aux_grad: Tensor | None, z_grad: Tensor | None, *_: None) -> Any:
+        weights, settings = ctx.kept
+        (grad,) = backward(*ctx.saved_tensors, weights, aux_grad, z_grad, *settings)
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)

@@ -1,0 +1,44 @@
+"""What a plan asks of each language: a kernel's constants, and a block's share of the rows."""
+
+from typing import NamedTuple, Protocol
+
+from pytriton_ops.norm.layout import RowLayout
+from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem
+from pytriton_ops.norm.rules import Rules
+from pytriton_ops.runtime.device import Device
+from pytriton_ops.runtime.plan import Kernel, ceil_div
+
+FINISH_COLUMNS = 32  # one 128-byte line of each partial row
+
+
+class Tiled(NamedTuple):
+    kernel: Kernel
+    rows_per_block: int
+    column_blocks: int = 0
+    elements_per_access: int = 16  # the most that Triton is told it may load at once
+
+    def tiles(self, rows: int) -> int:
+        return ceil_div(rows, self.rows_per_block)
+
+
+class Tiling(Protocol):
+    def forward(
+        self, problem: ForwardProblem, layout: RowLayout, device: Device, rules: Rules
+    ) -> Tiled: ...
+
+    def split(self, problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled: ...
+
+    def persistent(
+        self, problem: BackwardProblem, layout: RowLayout, device: Device, rules: Rules
+    ) -> Tiled | None:
+        """None where that kernel would spill registers."""
+
+    def finish(self, problem: BackwardProblem) -> Kernel: ...
+
+    def exact(self, problem: BackwardProblem, layout: RowLayout) -> Tiled: ...
+
+
+def ring_stages(useful_bytes: int, stage_bytes: int, room: int, rules: Rules) -> int:
+    """How many stages keep enough loads in flight beside the one in use, as far as they fit."""
+    wanted = max(rules.min_stages, 1 + ceil_div(rules.bytes_in_flight, max(useful_bytes, 8192)))
+    return min(wanted, room // stage_bytes)

@@ -1,0 +1,162 @@
+"""One half of an operation, and the one policy by which a call reaches it.
+
+| The call | What serves it |
+|---|---|
+| Plain tensors, and nothing is watching | A prepared call, found by one lookup |
+| A tensor subclass, a dispatch mode, a tracer | The registered operator, which has a derivative |
+| A `torch.func` transform, forward-mode AD | Plain operators; a backend named by the user refuses |
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pytriton_ops import _C
+from pytriton_ops.runtime import launch, torch_private, watchers
+from pytriton_ops.runtime.backends import BACKEND_VARIABLE, choose_backend, step_down
+from pytriton_ops.runtime.device import describe_device
+from pytriton_ops.runtime.plan import Plan
+from pytriton_ops.runtime.problem import Problem, TensorInfo
+from pytriton_ops.runtime.second_derivative import DifferentiatedPlainly
+from pytriton_ops.runtime.signature import Signature
+
+Results = tuple[Any, ...]
+
+_LIBRARY = torch.library.Library("pytriton_ops", "FRAGMENT")
+_CACHES: list[_C.CallCache] = []
+
+
+class Operator:
+    """Call it with the fields of `problem`, in order, as real tensors and numbers.
+
+    Args:
+        name: Of the registered operator. Stored programs name it and its arguments, so it gains
+            arguments only at the end, with defaults.
+        results: How many it has. One that a call did not ask for is None or, where the registered
+            operator served, an empty tensor.
+        plan: Takes a problem and a `Plan`, adds the steps to that, and returns the results.
+        plain: Takes a problem, and its tensors and numbers by name. It computes the same in plain
+            operators that autograd can differentiate.
+        mutates: The schema's type for each tensor that is written, such as "Tensor(a!)".
+        labels, without: See `Signature`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        problem: type[Problem],
+        *,
+        results: int,
+        plan: Callable[[Any, Plan], Sequence[TensorInfo | None]],
+        plain: Callable[..., Results],
+        mutates: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        without: Collection[str] = (),
+    ) -> None:
+        self.signature = Signature(problem, labels or {}, without)
+        self.plan = plan
+        self._plain = plain
+        self._result_count = results
+        self._mutates = mutates or {}
+        # Without a derivative of its own, as a backward half is, it has that of `plain`.
+        self._differentiable: Callable[..., Results] = partial(DifferentiatedPlainly.of, self)
+        self._direct = self._differentiable
+
+        kinds = [parameter.kind for parameter in self.signature.parameters]
+        cache = _C.CallCache(
+            launch.TENSORS, kinds, BACKEND_VARIABLE, watchers.WATCHERS, self._prepare
+        )
+        _CACHES.append(cache)
+        self.is_plain, self.run = cache.is_plain, cache.run
+
+        schema = self.signature.schema(results, self._mutates)
+        _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(
+            name, partial(self._as_kernel, self.on_real_tensors), "CompositeExplicitAutograd"
+        )
+        _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
+        fake = partial(self._as_kernel, self._fake)
+        torch.library.register_fake(f"pytriton_ops::{name}", fake, lib=_LIBRARY)
+        self.registered = getattr(torch.ops.pytriton_ops, name).default
+
+    def derivative(self, function: type[torch.autograd.Function]) -> Any:
+        """Decorates the autograd function that takes this operator's arguments, and calls it.
+
+        Autograd does not look into lists, so the tensors of a leading list come last, one by one.
+        """
+        applies = [function.apply, torch_private.direct_apply(function)]
+        if self.signature.parameters[0].type == "Tensor[]":
+            applies = [partial(_with_list_last, apply) for apply in applies]
+        self._differentiable, self._direct = applies
+        return function
+
+    def __call__(self, *arguments: Any) -> Results:
+        if not is_dynamo_compiling() and self.is_plain(*arguments):
+            return self._direct(*arguments) if torch.is_grad_enabled() else self.run(*arguments)
+        self.signature.check_types(arguments)
+        if obstacle := watchers.transform_obstacle():
+            return self.in_plain_operators(arguments, obstacle)
+        results = self.registered(*self.signature.flattened(arguments))
+        return (results,) if self._result_count == 1 else results
+
+    def in_plain_operators(self, arguments: Sequence[Any], obstacle: str) -> Results:
+        problem = self.signature.problem(arguments)
+        step_down(problem.requested_backend, problem.device, obstacle)
+        return self._plain(problem, **self.signature.data(arguments))
+
+    def without_writes(self, arguments: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.signature.parameters, arguments, strict=True)
+        return [None if parameter.name in self._mutates else value for parameter, value in pairs]
+
+    def on_real_tensors(self, *arguments: Any) -> Results:
+        """What the registered operator does, below autograd and every tracer."""
+        return self.run(*arguments)
+
+    def _prepare(self, *arguments: Any) -> Callable[..., Results]:
+        self.signature.check_types(arguments)
+        problem = self.signature.problem(arguments, with_addresses=True)
+        backend = choose_backend(problem.requested_backend, problem.device, problem.obstacle())
+        if backend == "torch":
+            return lambda *given: self._plain(problem, **self.signature.data(given))
+        plan = Plan(describe_device(problem.device.index), backend)  # type: ignore[arg-type]
+        results = self.plan(problem, plan)
+        return launch.prepare(plan, [each.label for each in self.signature.parameters], results)
+
+    def _fake(self, *arguments: Any) -> Results:
+        problem = self.signature.problem(arguments)
+        first = _tensors_in(arguments)[0]
+        return tuple(
+            like and first.new_empty(like.shape, dtype=like.dtype) for like in problem.results()
+        )
+
+    def _autograd_kernel(self, *flat: Any) -> Any:
+        if obstacle := watchers.transform_obstacle():  # a stored program is being transformed
+            return self._as_kernel(lambda *given: self.in_plain_operators(given, obstacle), *flat)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_in(flat)):
+            return self._as_kernel(self._differentiable, *flat)
+        with torch_private.below_autograd():
+            return self.registered(*flat)
+
+    def _as_kernel(self, function: Callable[..., Results], *flat: Any) -> Any:
+        results = function(*self.signature.regrouped(flat))
+        filled = [_tensors_in(flat)[0].new_empty(0) if each is None else each for each in results]
+        return filled[0] if self._result_count == 1 else tuple(filled)
+
+
+def forget_prepared_calls() -> None:
+    """For use after something that plans read has changed, such as an operation's rules."""
+    for cache in _CACHES:
+        cache.clear()
+
+
+def _with_list_last(apply: Callable[..., Results], tensors: list[Tensor], *rest: Any) -> Results:
+    return apply(*rest, *tensors)
+
+
+def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
+    items = (item for each in arguments for item in (each if isinstance(each, list) else [each]))
+    return [item for item in items if isinstance(item, Tensor)]

@@ -1,0 +1,140 @@
+"""A plan lists a call's allocations, launches and collectives. Making one runs nothing."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.device import Device
+from pytriton_ops.runtime.kernel import Argument, Constant, Variant, declared
+from pytriton_ops.runtime.problem import Integer, Like, Number, TensorInfo, dense_strides
+
+Language = Literal["cuda", "triton"]
+Value = TensorInfo | Number | Integer  # an argument of the call, or the result of a host step
+
+
+class Kernel(NamedTuple):
+    """A kernel with its compile-time choices, in either language.
+
+    The constant `z_loss` is `kZLoss` in CUDA, and the dtype `logit` is the type `Logit`. A Triton
+    kernel takes it as `Z_LOSS`, or as the field `z_loss` of a parameter named `config`. The plan
+    adds `threads`, `dependent_launch` (whether the device has that) and `wait` (whether this is
+    such a launch).
+    """
+
+    name: str  # its folder and file, such as "norm/rms_norm_forward"
+    threads: int
+    constants: Mapping[str, Constant]
+    shared_bytes: int = 0  # dynamic shared memory, in CUDA; Triton works out its own
+    max_registers: int | None = None  # in Triton; CUDA kernels state their launch bounds
+
+
+class Launch(NamedTuple):
+    kernel: Variant
+    grid: tuple[int, ...]
+    arguments: Mapping[str, Argument]
+    dependent: bool
+
+
+class HostStep(NamedTuple):
+    function: Callable[..., Any]
+    inputs: tuple[str, ...]
+    result: str
+
+
+class Plan:
+    def __init__(self, device: Device, language: Language) -> None:
+        self.device = device
+        self.language = language
+        self.steps: list[Launch | HostStep] = []
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    def launch(
+        self, kernel: Kernel, grid: tuple[int, ...], dependent: bool = False, **arguments: Argument
+    ) -> None:
+        """Arguments go by the names of the kernel's parameters.
+
+        A `dependent` launch overlaps the end of the previous one, where the device can. The kernel
+        must then wait for that one before it touches global memory.
+        """
+        dependent = dependent and self.device.has_dependent_launch
+        constants = {
+            **kernel.constants,
+            "threads": kernel.threads,
+            "dependent_launch": self.device.has_dependent_launch,
+            "wait": dependent,
+        }
+        variant = Variant(
+            self.language,
+            kernel.name,
+            kernel.threads,
+            tuple(constants.items()),
+            tuple((name, declared(value)) for name, value in arguments.items()),
+            kernel.shared_bytes,
+            kernel.max_registers,
+        )
+        self.steps.append(Launch(variant, grid, arguments, dependent))
+
+    def on_host(self, function: Callable[..., Any], *inputs: Value) -> str:
+        """Calls `function` with the real values in each call. Returns the name of its result."""
+        name = f"#{len(self.steps)}"
+        self.steps.append(HostStep(function, tuple(value.name for value in inputs), name))
+        return name
+
+    def computed(self, like: Like, function: Callable[..., Tensor], *inputs: Value) -> TensorInfo:
+        """A host step that gives a contiguous, aligned tensor."""
+        device = torch.device("cuda", self.device.index)
+        name = self.on_host(function, *inputs)
+        return TensorInfo(like.shape, dense_strides(like.shape), like.dtype, device, 0, name)
+
+    @overload
+    def new(self, like: Like) -> TensorInfo: ...
+    @overload
+    def new(self, like: Like | None) -> TensorInfo | None: ...
+    def new(self, like: Like | None) -> TensorInfo | None:
+        """An uninitialised tensor."""
+        if like is None:
+            return None
+        allocate = torch_private.empty_on_current_gpu
+        return self.computed(
+            like, partial(allocate, like.shape, dense_strides(like.shape), like.dtype)
+        )
+
+    def zeros(self, like: Like) -> TensorInfo:
+        return self.computed(
+            like, partial(torch.zeros, like.shape, dtype=like.dtype, device="cuda")
+        )
+
+    def floats(self, *shape: int) -> TensorInfo:
+        return self.new(Like(shape, torch.float32))
+
+    def copy(self, info: TensorInfo) -> TensorInfo:
+        return self.computed(Like(info.shape, info.dtype), _contiguous_copy, info)
+
+    @overload
+    def dense(self, info: TensorInfo, alignment: int = 1) -> TensorInfo: ...
+    @overload
+    def dense(self, info: TensorInfo | None, alignment: int = 1) -> TensorInfo | None: ...
+    def dense(self, info: TensorInfo | None, alignment: int = 1) -> TensorInfo | None:
+        """The tensor itself if it is contiguous and so aligned, and otherwise a copy that is."""
+        if info is None or (info.is_dense() and info.misalignment % alignment == 0):
+            return info
+        return self.copy(info)
+
+
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
