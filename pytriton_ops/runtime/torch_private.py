@@ -129,12 +129,15 @@ _comparisons: list[bool] = []
 
 
 def _compare_with_first_trace(context: Any) -> None:
-    trace = torch._guards.CompileContext.current_compile_id()
+    trace, attempt = _find("torch._guards:CompileContext.current_trace_id")()
     number = context.get_local("value").as_fake().node
     key = trace.frame_id, str(number.expr)
     if trace.frame_compile_id == 0:
         _first_values[key] = number.hint
     _comparisons.append(_first_values.get(key) != number.hint)
+    if _comparisons[-1] and attempt == 0:  # Dynamo would fix it again because it did so before
+        fixed = _find("torch._dynamo.symbolic_convert:TensorifyState.force_specializations", set())
+        fixed -= {symbol.name for symbol in number.expr.free_symbols}
 
 
 @run_while_tracing

@@ -33,6 +33,7 @@ def is_tracing() -> bool:
     )
 
 
+@torch_private.run_while_tracing
 def transform_obstacle() -> str | None:
     """Why only plain operators can serve just now, if that is so."""
     if torch_private.is_under_func_transform() or torch_private.is_under_forward_ad():
