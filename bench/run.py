@@ -17,6 +17,11 @@ from bench.workers import Job, Outcome, Setting, run_jobs
 
 # So few rows that a GPU keeps up with the host, yet enough for the two-launch backward.
 HOST_CASE = Case("norm", (4096, HEAD_WIDTH))
+HOST_LOSS_CASES = (
+    Case("router", (512, 256), "fp32"),
+    Case("balance", (512, 256), "fp32"),
+    Case("mtp", (4096, 2), "fp32"),
+)
 FIRST_CALL_CASE = Case("norm", (2048, 4096))
 _HOST_BASELINES = {"cuda": "torch", "triton": "liger"}  # what the targets compare each with
 _COMPILE_SHARE = 0.3  # of the time that is left
@@ -126,14 +131,16 @@ def _timed(runner: Runner, pairs: list[tuple[str, Case]], machine: dict[str, Any
 def _host(runner: Runner, providers: list[str]) -> _Entries:
     baselines = [_HOST_BASELINES[name] for name in providers if name in _HOST_BASELINES]
     names = list(dict.fromkeys([*providers, "torch", *baselines]))
-    job = Job(", ".join(names), "host.measure_chains", (names, HOST_CASE))
+    pairs = [(name, HOST_CASE) for name in names]
+    pairs += [(name, case) for case in HOST_LOSS_CASES for name in names if name in OURS]
+    job = Job(", ".join(names), "host.measure_chains", (pairs,))
     (outcome,) = runner.run("host", [job], timing_only=True)
-    for name in names:
-        found = outcome.reason or outcome.value[name]
+    for index, (name, case) in enumerate(pairs):
+        found = outcome.reason or outcome.value[index]
         if isinstance(found, str):
-            yield Omission("host", name, HOST_CASE, found, outcome.failed)
+            yield Omission("host", name, case, found, outcome.failed)
         else:
-            yield Measurement("host", name, HOST_CASE, "both", found)
+            yield Measurement("host", name, case, "both", found)
 
 
 def _first_calls(runner: Runner, providers: list[str]) -> _Entries:

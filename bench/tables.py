@@ -137,7 +137,7 @@ def _host(results: Results) -> dict[str, str]:
     native = next((m.figures["host_us"] for m in chains if m.provider == "torch"), None)
     chain_columns = {
         "µs": _figure("host_us", "{:.1f}"),
-        "over torch's": _figure("host_us", "{:.2f}", native) if native else lambda _: _ABSENT,
+        "over torch's norm": _figure("host_us", "{:.2f}", native) if native else lambda _: _ABSENT,
     }
     first_columns = {
         f"{where}, {state} cache": _figure(f"{state}_{key}_ms", "{:.0f}")

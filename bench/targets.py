@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bench.cases import HEAD_WIDTH, Case
-from bench.providers import COPY, OURS
+from bench.providers import COPY, OURS, label
 from bench.results import Measurement, Results
 
 _WIDEST = 8192  # wider rows are reported, and have no counted target
@@ -142,10 +142,18 @@ def _busy_sms(which: str) -> Target:
     return Target(name, "counted", which, _norms(2048, 2048), _share_of_sms, 1, True, "{:.0%}")
 
 
-def _host_time(provider: str, rival: str, rival_name: str, limit: float) -> Target:
-    name = f"Host time, forward plus backward, over {rival_name}'s"
-    figure = _over_best("host_us", lambda other: other == rival)
-    return Target(name, "host", "both", _any, figure, limit, form="{:.2f}", providers=(provider,))
+def _host_time(operation: str, provider: str, rival: str, limit: float) -> Target:
+    """Every rival's time is that of its norm, since torch has no such losses."""
+
+    def figure(results: Results, ours: Measurement) -> float | None:
+        norms = (m for m in results.of("host") if m.provider == rival and m.case.is_norm)
+        return next((ours.figures["host_us"] / m.figures["host_us"] for m in norms), None)
+
+    def covers(case: Case) -> bool:
+        return case.operation == operation
+
+    name = f"Host time of the {operation}, both passes, over that of {label(rival)}'s norm"
+    return Target(name, "host", "both", covers, figure, limit, form="{:.2f}", providers=(provider,))
 
 
 def _first_call(state: str, limit_ms: float) -> Target:
@@ -211,8 +219,9 @@ TARGETS = (
     _router_instructions("triton", 900),
     _busy_sms("forward"),
     _busy_sms("backward"),
-    _host_time("cuda", "torch", "torch", 1.7),
-    _host_time("triton", "liger", "Liger", 0.5),
+    _host_time("norm", "cuda", "torch", 1.25),
+    _host_time("router", "cuda", "torch", 2),
+    _host_time("norm", "triton", "liger", 0.5),
     _first_call("cold", 1000),
     _first_call("warm", 50),
     Target(

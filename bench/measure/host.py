@@ -3,7 +3,7 @@
 import gc
 import resource
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import gpusim
 from bench.cases import Case
-from bench.inputs import DTYPES
+from bench.inputs import DTYPES, make_inputs
 from bench.providers import PROVIDERS, Unavailable
 from bench.results import Figures
 
@@ -20,41 +20,66 @@ _STEPS_PER_SAMPLE = 3  # few enough launches that the driver's queue never fills
 _SAMPLES = 40
 
 
-def measure_chains(providers: Sequence[str], case: Case) -> dict[str, Figures | str]:
-    """Each provider's time per layer, forward plus backward, or why it has none.
+def measure_chains(pairs: Sequence[tuple[str, Case]]) -> list[Figures | str]:
+    """Each provider's time per layer at a case, forward plus backward, or why it has none.
 
-    Providers take turns and each keeps its best sample, so that other load favours none.
+    They take turns and each keeps its best sample, so that other load favours none.
     """
-    x, dy = _activations(case)
-    chains: dict[str, list[Any]] = {}
-    found: dict[str, Figures | str] = {}
-    for name in providers:
+    steps: dict[int, Callable[[], None]] = {}
+    reasons: dict[int, str] = {}
+    for index, (name, case) in enumerate(pairs):
         try:
-            chains[name] = [PROVIDERS[name].layer(case.width, x.dtype) for _ in range(CHAIN_LAYERS)]
+            steps[index] = (_chain_of_norms if case.is_norm else _losses_of_layers)(name, case)
         except Unavailable as reason:
-            found[name] = str(reason)
-    weights = {
-        name: [weight for layer in chain for weight in layer.parameters()]
-        for name, chain in chains.items()
-    }
+            reasons[index] = str(reason)
 
-    def sample(name: str) -> float:
+    def sample(step: Callable[[], None]) -> float:
         torch.cuda.synchronize()
         start = _clock()
         for _ in range(_STEPS_PER_SAMPLE):
-            _step(chains[name], x, dy)
-            for leaf in (x, *weights[name]):
-                leaf.grad = None
+            step()
         return 1e6 * (_clock() - start) / (_STEPS_PER_SAMPLE * CHAIN_LAYERS)
 
-    for name in chains:
-        sample(name)
+    for step in steps.values():
+        sample(step)
     gc.collect()
     gc.freeze()  # a full collection would charge one provider for everyone's imports
-    turns = [{name: sample(name) for name in chains} for _ in range(_SAMPLES)]
-    for name in chains:
-        found[name] = {"host_us": round(min(turn[name] for turn in turns), 2)}
-    return found
+    turns = [{index: sample(step) for index, step in steps.items()} for _ in range(_SAMPLES)]
+    return [
+        reasons.get(index) or {"host_us": round(min(turn[index] for turn in turns), 2)}
+        for index in range(len(pairs))
+    ]
+
+
+def _chain_of_norms(provider: str, case: Case) -> Callable[[], None]:
+    x, dy = _activations(case)
+    chain = [PROVIDERS[provider].layer(case.width, x.dtype) for _ in range(CHAIN_LAYERS)]
+    leaves = [x, *(weight for layer in chain for weight in layer.parameters())]
+
+    def step() -> None:
+        _step(chain, x, dy)
+        _drop_gradients(leaves)
+
+    return step
+
+
+def _losses_of_layers(provider: str, case: Case) -> Callable[[], None]:
+    """Each layer has inputs of its own, and one backward pass serves them all, as in training."""
+    forward, first = PROVIDERS[provider].build(case).forward, make_inputs(case)
+    layers = [first.copy() for _ in range(CHAIN_LAYERS)]
+    leaves = [leaf for inputs in layers for leaf in inputs.leaves]
+    count, grads = len(first.output_grads), first.output_grads * CHAIN_LAYERS
+
+    def step() -> None:
+        torch.autograd.backward([loss for each in layers for loss in forward(each)[:count]], grads)
+        _drop_gradients(leaves)
+
+    return step
+
+
+def _drop_gradients(leaves: Sequence[Tensor]) -> None:
+    for leaf in leaves:
+        leaf.grad = None
 
 
 def measure_first_calls(provider: str, case: Case) -> Figures:

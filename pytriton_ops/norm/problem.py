@@ -1,6 +1,7 @@
 """The norm's arguments, their checks, and the results that follow from them."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,11 +83,12 @@ class NormProblem(Problem):
     def rstd_dtype(self) -> torch.dtype:
         return arithmetic_dtype(self.normalized_dtype)
 
+    @abstractmethod
+    def inputs(self) -> tuple[TensorInfo | None, ...]: ...
+
     @property
     def dtypes(self) -> list[torch.dtype]:
-        """Of every input and result."""
-        infos = [value for value in vars(self).values() if isinstance(value, TensorInfo)]
-        return [each.dtype for each in (*infos, *self.results()) if each]
+        return [each.dtype for each in (*self.inputs(), *self.results()) if each is not None]
 
     def obstacle(self) -> str | None:
         return float64_among(*self.dtypes)
@@ -141,6 +143,9 @@ class ForwardProblem(NormProblem):
     def stores_sum(self) -> bool:
         return self.residual is not None or self.normalized_dtype != self.x.dtype
 
+    def inputs(self) -> tuple[TensorInfo | None, ...]:
+        return self.x, self.residual, self.weight
+
     def check(self) -> None:
         super().check()
         check_info(self.residual, FLOATS, self.device, self.x.shape)
@@ -176,6 +181,9 @@ class BackwardProblem(NormProblem):
     @property
     def sums_exactly(self) -> bool:
         return self.weight_grad_into is not None and self.weight_grad_into.dtype == EXACT_DTYPE
+
+    def inputs(self) -> tuple[TensorInfo | None, ...]:
+        return self.dy, self.x, self.weight, self.add
 
     def check(self) -> None:
         super().check()
