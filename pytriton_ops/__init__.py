@@ -20,6 +20,7 @@ from pytriton_ops.nn.replace import ReplacementReport, replace_rmsnorm
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.norm.exact.exact_sum import ExactSum
 from pytriton_ops.norm.functional import add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
+from pytriton_ops.norm.quantized.functional import QuantizedNorm, quantized_rms_norm
 
 moved.keep_old_paths()
 
@@ -30,6 +31,7 @@ __all__ = [
     "LossScale",
     "MtpLoss",
     "MtpTargets",
+    "QuantizedNorm",
     "RMSNorm",
     "ReplacementReport",
     "RouterLosses",
@@ -41,6 +43,7 @@ __all__ = [
     "keep_in_graph",
     "mtp_loss",
     "mtp_targets",
+    "quantized_rms_norm",
     "replace_rmsnorm",
     "rms_norm",
     "rms_norm_backward",

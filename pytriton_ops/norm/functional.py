@@ -111,7 +111,7 @@ def rms_norm_forward(
         sm_margin=sm_margin,
         backend=backend,
     )
-    eps, eps_tensor = _checked_eps(eps, x)
+    eps, eps_tensor = checked_eps(eps, x)
     return operators.forward(x, None, weight, None, eps, options, eps_tensor)[:2]
 
 
@@ -202,7 +202,7 @@ def _normalize_watched(
             lambda *local: normalize(*local, into, eps, options, returns_sum), x, residual, weight
         )
 
-    number, eps_tensor = _checked_eps(eps, x)
+    number, eps_tensor = checked_eps(eps, x)
     arguments = x, residual, weight, None, number, options, eps_tensor
     if obstacle:
         if into is not None:
@@ -222,7 +222,7 @@ def _normalize_watched(
     return (y, summed if stores_sum(x, residual, options) else x) if returns_sum else y
 
 
-def _checked_eps(eps: float, x: Tensor) -> tuple[float, Tensor | None]:
+def checked_eps(eps: float, x: Tensor) -> tuple[float, Tensor | None]:
     check_number("eps", eps)
     if is_symbolic(eps):
         dtype = torch.promote_types(x.dtype, torch.float32)

@@ -23,6 +23,12 @@ def all_reduce(tensor: Tensor, group_name: str) -> Tensor:
     return tensor
 
 
+def all_reduce_max(tensor: Tensor, group_name: str) -> Tensor:
+    """Takes the maximum in place."""
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, torch_private.group_named(group_name))
+    return tensor
+
+
 def all_gather(tensor: Tensor, group_name: str) -> Tensor:
     """The ranks' tensors, joined along the first dimension."""
     group = torch_private.group_named(group_name)
