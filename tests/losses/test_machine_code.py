@@ -81,6 +81,12 @@ def test_the_hungriest_router_kernels_do_not_spill(backend, arch, by_sequence):
     assert_no_spills(kernels_of(work, arch))
 
 
+@pytest.mark.parametrize("arch", DEVICES)
+def test_the_cuda_router_does_not_spill_where_two_blocks_share_an_sm(arch):
+    """256 fp32 experts are the most that must fit in 64 registers, with keys of both sizes."""
+    assert_no_spills(kernels_of(lambda: router_step("cuda", 256, torch.float32, "softmax"), arch))
+
+
 def test_no_kernel_spills_and_rows_move_in_16_byte_accesses(backend):
     binaries = kernels_of(lambda: steps.step(backend, steps.make_inputs()), 90)
     assert len({each.name for each in binaries}) == 14

@@ -212,24 +212,25 @@ NOT_FINITE = {  # a token, and its top two experts
     ],
 )
 @pytest.mark.parametrize("case", NOT_FINITE)
-def test_a_token_with_no_finite_maximum(backend, case, score_function, dtype, by_sequence):
+def test_a_token_with_no_finite_maximum(any_backend, case, score_function, dtype, by_sequence):
     token, top = NOT_FINITE[case]
     logits = torch.tensor([token, list(range(8))], dtype=dtype)
     # A cast may drop a NaN's sign.
     logits[0] = logits[0].copysign(torch.tensor([math.copysign(1, x) for x in token], dtype=dtype))
     logits = logits.cuda().requires_grad_()
-    options = {"score_function": score_function, "backend": backend}
+    options = {"score_function": score_function}
     if by_sequence:
         options.update(sequence_ids=torch.zeros(2, dtype=torch.int64).cuda(), num_sequences=1)
-    aux, z, counts = router_losses(logits, 2, aux_coeff=1, z_coeff=1, **options)
+    aux, z, counts = router_losses(
+        logits, 2, aux_coeff=1, z_coeff=1, backend=any_backend, **options
+    )
     assert counts.flatten().nonzero().flatten().tolist() == [*top, 6, 7]
 
     (z_grad,) = torch.autograd.grad(z, logits, retain_graph=True)
     assert z.isnan() and z_grad[0].isnan().all() and z_grad[1].isfinite().all()
     (aux_grad,) = torch.autograd.grad(aux, logits)
     if (case, score_function) == ("+inf", "sigmoid"):  # which is 1
-        ids = {name: options[name] for name in options if name != "backend"}
-        expected = reference.router(logits.clamp(max=600), 2, aux_coeff=1, z_coeff=1, **ids)
+        expected = reference.router(logits.clamp(max=600), 2, aux_coeff=1, z_coeff=1, **options)
         assert_close(aux, expected.aux)
         assert_close(aux_grad, expected.aux_grad)
     else:

@@ -24,7 +24,8 @@ def forward(
     experts, topk = problem.experts, problem.topk
 
     # A stable sort gives ties to the lower index, which topk does not promise.
-    chosen = logits.detach().sort(dim=1, descending=True, stable=True).indices[:, :topk]
+    ranked = logits.detach().masked_fill(logits.isnan(), torch.inf)
+    chosen = ranked.sort(dim=1, descending=True, stable=True).indices[:, :topk]
     cells, is_counted = ids[:, None] * experts + chosen, (valid & ~misplaced).long()
     tally = ids.new_zeros(problem.sequences * experts)
     tally = tally.index_add(0, cells.flatten(), is_counted.repeat_interleave(topk))
@@ -47,7 +48,7 @@ def forward(
 
     scores, _ = _scores_and_slopes(logits, problem.score_function)
     aux = (scores * (per_load * (experts * load))[ids]).sum(1).where(valid, 0).sum()
-    squares = logits.logsumexp(1).square().where(valid, 0).sum() if z_coeff else 0
+    squares = _logsumexp(logits)[:, 0].square().where(valid, 0).sum() if z_coeff else 0
     weights = (per_load * (experts * load - total_load)).flatten()
     return (
         aux * nan_if_misplaced,
@@ -74,7 +75,7 @@ def backward(
         weight = weights[:-1].view(problem.sequences, -1)[ids]
         grad = aux_grad * scores * slopes * (weight - (scores * weight).sum(1, keepdim=True))
     if z_grad is not None and problem.has_z_loss:
-        grad = grad + z_grad * weights[-1] * logits.logsumexp(1, keepdim=True) * logits.softmax(1)
+        grad = grad + z_grad * weights[-1] * _logsumexp(logits) * logits.softmax(1)
     grad = grad.where(valid[:, None], 0).view(problem.logits.shape)
     return (grad.to(problem.logits.dtype, copy=True),)
 
@@ -92,6 +93,12 @@ def _batch(
     ids = logits.new_zeros(len(logits), dtype=torch.int64) if ids is None else ids.flatten().long()
     safe_ids = ids.clamp(0, problem.sequences - 1)
     return logits, valid, safe_ids, valid & (ids != safe_ids)
+
+
+def _logsumexp(logits: Tensor) -> Tensor:
+    """Of each row. As in the kernels, it is NaN where the largest logit is infinite."""
+    largest = logits.detach().amax(1, keepdim=True)
+    return largest + (logits - largest).logsumexp(1, keepdim=True)
 
 
 def _scores_and_slopes(logits: Tensor, score_function: str) -> tuple[Tensor, Tensor | float]:
