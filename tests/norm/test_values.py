@@ -167,6 +167,15 @@ def test_padding_rows_do_no_harm_when_eps_is_zero(backend, rows):
     run_and_check(*random_inputs(rows, 128), backend, eps=0.0)
 
 
+@pytest.mark.parametrize(("value", "eps"), [(1e-20, 0.0), (0.0, 1e-40)])
+def test_a_mean_square_that_is_subnormal(any_backend, value, eps):
+    x = torch.full((2, 128), value, device="cuda")
+    y, rstd = rms_norm_forward(x, None, eps, backend=any_backend)
+    # 1e-40 is held to the nearest 2^-149, a relative 7e-6.
+    assert rstd.tolist() == pytest.approx([1e20] * 2, rel=1e-5)
+    assert y.flatten().tolist() == pytest.approx([value * 1e20] * 256, rel=1e-5)
+
+
 @pytest.mark.parametrize("rows", [5, MANY_ROWS])
 def test_forward_and_backward_outside_autograd(any_backend, rows):
     x, weight, dy = random_inputs(rows, 1, 128)

@@ -8,3 +8,11 @@ import triton.language as tl
 def at_least_one(count: tl.tensor) -> tl.tensor:
     """A count as a denominator. Where it is zero so is the numerator, and so the quotient."""
     return tl.maximum(count, 1).to(tl.float32)
+
+
+@triton.jit
+def rsqrt(value: tl.tensor) -> tl.tensor:
+    """As CUDA's `rsqrtf`. `tl.rsqrt` takes a subnormal number for zero, and gives infinity."""
+    return tl.inline_asm_elementwise(
+        "rsqrt.approx.f32 $0, $1;", "=r,r", [value], tl.float32, True, 1
+    )

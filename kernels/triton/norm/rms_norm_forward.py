@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..common.numbers import rsqrt
 from .tiles import load_gamma, load_tile, rounded_if_asked, store_tile
 
 
@@ -64,7 +65,7 @@ def rms_norm_forward(
         more = _load_sum(inputs, sum_out, rows, start + slab, shape, config)
         squares = tl.fma(more, more, squares)
     sums = _pairwise_row_sums(squares, config) if config.layout_independent else tl.sum(squares, 1)
-    rstd = tl.rsqrt(sums * (1.0 / config.hidden) + eps)
+    rstd = rsqrt(sums * (1.0 / config.hidden) + eps)
     tl.store(rstd_out + rows, rstd, rows < shape[0])
 
     # Their results.
