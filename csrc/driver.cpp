@@ -3,10 +3,17 @@
 namespace pytriton_ops {
 namespace {
 
-int device_handle(int device_index) {
+Context current_context() {
+  const Driver& driver = Driver::get();
+  Context current = nullptr;
+  driver.check(driver.get_context(&current), "reading the current context");
+  return current;
+}
+
+int current_device() {
   const Driver& driver = Driver::get();
   int device = 0;
-  driver.check(driver.get_device(&device, device_index), "finding the device");
+  driver.check(driver.get_context_device(&device), "reading the current context's device");
   return device;
 }
 
@@ -31,10 +38,16 @@ void Driver::fail(Status status, const std::string& action) const {
 }
 
 ContextScope::ContextScope(Context context) {
+  if (current_context() != context) push(context);
+}
+
+ContextScope::ContextScope(Context primary, int device) {
+  const Context current = current_context();
+  if (current != primary && (current == nullptr || current_device() != device)) push(primary);
+}
+
+void ContextScope::push(Context context) {
   const Driver& driver = Driver::get();
-  Context current = nullptr;
-  driver.check(driver.get_context(&current), "reading the current context");
-  if (current == context) return;
   driver.check(driver.push_context(context), "switching to the tensor's device");
   pushed_ = true;
 }
@@ -49,6 +62,13 @@ int driver_version() {
   int version = 0;
   driver.check(driver.get_version(&version), "reading the driver's version");
   return version;
+}
+
+int device_handle(int device_index) {
+  const Driver& driver = Driver::get();
+  int device = 0;
+  driver.check(driver.get_device(&device, device_index), "finding the device");
+  return device;
 }
 
 int device_attribute(int device_index, int attribute) {

@@ -53,6 +53,7 @@ class Driver {
   Status (*get_device_attribute)(int*, int, int) = library_.find("cuDeviceGetAttribute");
   Status (*retain_primary_context)(Context*, int) = library_.find("cuDevicePrimaryCtxRetain");
   Status (*get_context)(Context*) = library_.find("cuCtxGetCurrent");
+  Status (*get_context_device)(int*) = library_.find("cuCtxGetDevice");
   Status (*push_context)(Context) = library_.find("cuCtxPushCurrent_v2");
   Status (*pop_context)(Context*) = library_.find("cuCtxPopCurrent_v2");
   Status (*exchange_capture_mode)(int*) = library_.find("cuThreadExchangeStreamCaptureMode");
@@ -68,15 +69,21 @@ class Driver {
 class ContextScope {
  public:
   explicit ContextScope(Context context);
+  // Leaves any context of `device` current. It may be a green context, which shares the primary
+  // context's kernels, but has its own default stream and only some of the SMs.
+  ContextScope(Context primary, int device);
   ~ContextScope();
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
 
  private:
+  void push(Context context);
+
   bool pushed_ = false;
 };
 
 int driver_version();
+int device_handle(int device_index);
 int device_attribute(int device_index, int attribute);
 Context primary_context(int device_index);
 

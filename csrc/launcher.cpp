@@ -22,6 +22,7 @@ Kernel::Kernel(int device_index, const std::string& cubin, std::string name, uns
     : name(std::move(name)),
       threads(threads),
       shared_bytes(shared_bytes),
+      device(device_handle(device_index)),
       context(primary_context(device_index)) {
   const Driver& driver = Driver::get();
   const ContextScope on_device(context);
@@ -56,7 +57,7 @@ void Launcher::run(Stream stream, uint64_t* words) const {
   }
 
   const Driver& driver = Driver::get();
-  const ContextScope on_device(kernel_->context);
+  const ContextScope on_device(kernel_->context, kernel_->device);
   LaunchAttribute overlap{kLaunchProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{{grid_[0], grid_[1], grid_[2]},
                             {kernel_->threads, 1, 1},

@@ -18,7 +18,8 @@ struct Kernel {
   std::string name;
   unsigned threads;
   unsigned shared_bytes;
-  Context context;
+  int device;
+  Context context;  // the device's primary one, which outlives any green context
   Function function = nullptr;
 };
 
