@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import torch
 
 from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.architectures import nearest_known, triton_target
 from pytriton_ops.runtime.checks import check_choice
 from pytriton_ops.runtime.cuda import nvrtc
 from pytriton_ops.runtime.device import describe_device
@@ -67,7 +68,9 @@ def why_not(backend: str, device: torch.device, obstacle: str | None = None) -> 
             return f"{device} is sm_{arch}, and its kernels need sm_{_OLDEST_ARCH} or later"
         if backend == "triton":
             importlib.import_module("triton")
-        elif arch not in nvrtc().architectures():
+            if triton_target(arch) is None:
+                return f"{device} is sm_{arch}, which Triton is not known to compile for"
+        elif nearest_known(arch, nvrtc().architectures()) is None:
             return "NVRTC {}.{} cannot compile for sm_{}".format(*nvrtc().version(), arch)
     except (ImportError, OSError, RuntimeError) as error:
         return str(error)

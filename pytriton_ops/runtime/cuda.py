@@ -15,6 +15,7 @@ import torch
 
 from pytriton_ops import _C
 from pytriton_ops.runtime import disk_cache
+from pytriton_ops.runtime.architectures import nearest_known
 from pytriton_ops.runtime.kernel import Binary, Constant, Declaration, Declared, Variant
 
 TYPE_NAMES = {
@@ -47,7 +48,8 @@ def compile_variant(variant: Variant, arch: int) -> Binary:
         condition = _fits(parameters[name], declaration)
         files[main_file] += f'static_assert({condition}, "the argument {name} does not fit");\n'
 
-    options = (*_OPTIONS, f"--gpu-architecture=sm_{arch}")
+    target = nearest_known(arch, nvrtc().architectures())
+    options = (*_OPTIONS, f"--gpu-architecture=sm_{target}")
     key = repr((files, options, nvrtc().version()))
     cubin = disk_cache.read_or_build(
         variant.name, key, lambda: nvrtc().compile(main_file, files, options)

@@ -58,7 +58,7 @@ class Variant(NamedTuple):
 
 class Binary(NamedTuple):
     name: str
-    cubin: bytes
+    cubin: bytes  # or PTX, which the driver compiles as it loads it
     threads: int
     shared_bytes: int  # dynamic shared memory
     # For each parameter: the argument's name, and which of its members if it takes only one. A

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from pytriton_ops.runtime.architectures import PORTABLE_PTX_ARCH, triton_target
 from pytriton_ops.runtime.kernel import Binary, Declared, Variant
 from pytriton_ops.runtime.triton_cache import compile_whole
 
@@ -34,7 +35,10 @@ def compile_variant(variant: Variant, arch: int) -> Binary:
     function = getattr(importlib.import_module(f"pytriton_ops.kernels.triton.{path}"), variant.name)
     names = [parameter.name for parameter in function.params if not parameter.is_constexpr]
     variant.check_argument_names(names)
-    compiled = triton_compile(function, variant, arch)
+    target = triton_target(arch)
+    if target is None:
+        raise ValueError(f"arch is {arch}; expected one that Triton is known to compile for")
+    compiled = triton_compile(function, variant, target)
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise RuntimeError(
@@ -53,7 +57,10 @@ def compile_variant(variant: Variant, arch: int) -> Binary:
     entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
     parameters += [None] * (len(re.findall(r"\.param\b", entry)) - len(parameters))
     threads = 32 * metadata.num_warps
-    return Binary(metadata.name, compiled.asm["cubin"], threads, metadata.shared, tuple(parameters))
+    image = compiled.asm["cubin"]
+    if arch > target == PORTABLE_PTX_ARCH:
+        image = re.sub(r"(\.target sm_\d+)a", r"\1", compiled.asm["ptx"]).encode()
+    return Binary(metadata.name, image, threads, metadata.shared, tuple(parameters))
 
 
 def triton_compile(function: Any, variant: Variant, arch: int) -> Any:
