@@ -89,6 +89,41 @@ def assert_same_values(found, expected):
     assert torch.equal(found.signbit() | found.isnan(), expected.signbit() | expected.isnan())
 
 
+@pytest.mark.skipif(torch.cuda.get_device_capability() < (8, 9), reason="needs sm_89 or later")
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)]
+)
+class TestEightBitFloats:
+    @staticmethod
+    def assert_narrowed(pairs, low, high, dtype):
+        """torch's cast does not always saturate, and it keeps the sign of a NaN."""
+        x, largest = torch.stack([low, high], 1).float(), torch.finfo(dtype).max
+        expected = x.clamp(-largest, largest).to(dtype).view(torch.uint8)
+        assert torch.equal(pairs.view(torch.uint8).view(-1, 2), expected.where(~x.isnan(), 0x7F))
+
+    def test_every_bf16_value_and_its_neighbours_narrow(self, name, dtype):
+        """Every tie is a bf16 value."""
+        x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).float()
+        x = torch.cat([x, x.nextafter(x * 2), x.nextafter(x / 2)])
+        pairs = apply(f"cvt.rn.satfinite.{name}x2.f32", "hff", x, x.flip(0))
+        self.assert_narrowed(pairs, x.flip(0), x, dtype)
+
+    def test_every_f16_value_narrows(self, name, dtype):
+        x = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+        pairs = apply(f"cvt.rn.satfinite.{name}x2.f16x2", "hr", x.view(torch.int32))
+        self.assert_narrowed(pairs, x[0::2], x[1::2], dtype)
+
+    def test_every_value_widens(self, name, dtype):
+        x = torch.arange(256, dtype=torch.uint8)
+        pairs = apply(f"cvt.rn.f16x2.{name}x2", "rh", x.view(torch.int16))
+        assert_same_values(pairs.view(torch.float16), x.view(dtype).half())
+
+    def test_relu(self, name, dtype):
+        x = torch.tensor([-math.inf, -1.5, 0.0, 1.5, math.inf, math.nan])
+        pairs = apply(f"cvt.rn.satfinite.relu.{name}x2.f32", "hff", x, x.flip(0))
+        self.assert_narrowed(pairs, x.flip(0).relu(), x.relu(), dtype)
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])
 class TestHalves:
     def test_every_value_widens(self, name, dtype):

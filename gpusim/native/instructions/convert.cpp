@@ -136,10 +136,69 @@ Handler common_conversion(Type to, Type from, bool pair) {
   return nullptr;
 }
 
+// An 8-bit float. E4M3 has no infinity, and only its last magnitude is NaN.
+template <int kMantissaBits, int kBias, uint32_t kLargestFinite>
+struct F8 {
+  static constexpr int kShift = 23 - kMantissaBits;
+  static constexpr float kSmallestNormal = 1.0f / (1 << (kBias - 1));
+  static constexpr float kSmallest = kSmallestNormal / (1 << kMantissaBits);
+
+  static float widen(uint32_t bits) {
+    const uint32_t size = bits & 0x7f;
+    float value = size < 1 << kMantissaBits
+                      ? size * kSmallest
+                      : std::bit_cast<float>((size << kShift) + ((127 - kBias) << 23));
+    if (size > kLargestFinite) value = size % (1 << kMantissaBits) ? NAN : INFINITY;
+    return bits & 0x80 ? -value : value;
+  }
+
+  // To nearest even, with .satfinite: infinity too gives the largest finite value.
+  static uint32_t narrow(float value) {
+    const uint32_t bits = std::bit_cast<uint32_t>(value), size = bits & 0x7fffffff;
+    // Adding this lets the hardware round to a multiple of the subnormals' spacing.
+    constexpr float kRounder = kSmallest * 0x1p23f;
+    const uint32_t subnormal =
+        std::bit_cast<uint32_t>(std::fabs(value) + kRounder) - std::bit_cast<uint32_t>(kRounder);
+    const uint32_t normal =
+        (size - ((127 - kBias) << 23) + (1 << (kShift - 1)) - 1 + (size >> kShift & 1)) >> kShift;
+    const uint32_t rounded = std::fabs(value) < kSmallestNormal ? subnormal : normal;
+    return value != value ? 0x7f : std::min(rounded, kLargestFinite) | (bits >> 24 & 0x80);
+  }
+};
+using E4M3 = F8<3, 7, 0x7e>;
+using E5M2 = F8<2, 15, 0x7b>;
+
+// 8-bit floats are converted only in pairs, of which the high half comes first.
+template <class Format, bool kRelu>
+Handler eight_bit_conversion(bool is_result, std::string_view other_type) {
+  static constexpr auto clamped = [](float value) { return kRelu && value < 0 ? 0 : value; };
+  static constexpr auto pack = [](float a, float b) {
+    return Format::narrow(clamped(a)) << 8 | Format::narrow(clamped(b));
+  };
+  static constexpr auto half = [](uint32_t a) { return F16::narrow(clamped(Format::widen(a))); };
+  if (is_result && other_type == "f32")
+    return lanewise([](float a, float b) { return pack(a, b); });
+  if (other_type != "f16x2") return nullptr;
+  return is_result ? lanewise([](uint32_t a) { return pack(F16::widen(a >> 16), F16::widen(a)); })
+                   : lanewise([](uint32_t a) { return half(a >> 8) << 16 | half(a); });
+}
+
+template <class Format>
+Handler decode_eight_bit(Statement& statement) {
+  if (!statement.take("rn")) return nullptr;
+  const bool is_result = statement.take("satfinite");  // which PTX requires just then
+  return statement.take("relu")
+             ? eight_bit_conversion<Format, true>(is_result, statement.take_type())
+             : eight_bit_conversion<Format, false>(is_result, statement.take_type());
+}
+
 }  // namespace
 
 Handler decode_convert(Statement& statement, Instruction& instruction) {
   if (statement.opcode != "cvt") return nullptr;
+  if (statement.take("e4m3x2")) return decode_eight_bit<E4M3>(statement);
+  if (statement.take("e5m2x2")) return decode_eight_bit<E5M2>(statement);
+
   std::string_view result_type = statement.take_type();
   const bool pair = result_type.ends_with("16x2");
   if (pair) result_type.remove_suffix(2);
