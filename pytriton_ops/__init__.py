@@ -16,10 +16,12 @@ from pytriton_ops.losses import (
     sequence_ids_from_cu_seqlens,
 )
 from pytriton_ops.nn.exact_grads import finish_exact_weight_grads
+from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.replace import ReplacementReport, replace_rmsnorm
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.norm.exact.exact_sum import ExactSum
 from pytriton_ops.norm.functional import add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
+from pytriton_ops.norm.gated import gated_rms_norm
 from pytriton_ops.norm.quantized.functional import QuantizedNorm, quantized_rms_norm
 
 moved.keep_old_paths()
@@ -28,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ExactSum",
+    "GatedRMSNorm",
     "LossScale",
     "MtpLoss",
     "MtpTargets",
@@ -40,6 +43,7 @@ __all__ = [
     "check_indices",
     "finish_exact_weight_grads",
     "fused_moe_aux_loss",
+    "gated_rms_norm",
     "keep_in_graph",
     "mtp_loss",
     "mtp_targets",

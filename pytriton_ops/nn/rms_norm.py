@@ -1,5 +1,6 @@
 """The RMSNorm module, a drop-in for Transformer Engine's."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from pytriton_ops.nn.main_grad import main_grad_of
 from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
 from pytriton_ops.norm.functional import check_settings, normalize
 from pytriton_ops.norm.gradient_sink import GradientSink
-from pytriton_ops.norm.problem import Options
+from pytriton_ops.norm.problem import Options, Rounding, check_group_size
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_is_tensor
 
@@ -34,7 +35,9 @@ class RMSNorm(nn.Module):
         dtype: The weight's; by default torch's default dtype.
         sm_margin: How many SMs the backward leaves free: an int, or a dict by stage.
         elementwise_affine: False gives a norm without a weight.
-        round_before_weight: Round to the input's dtype before the weight is applied, as Llama does.
+        group_size: The mean runs over each run of this many columns. See `rms_norm`.
+        rounding: Where to round on the way, in order to match a model's own code. See `rms_norm`.
+        round_before_weight: Short for `rounding="before_weight"`, which is Llama's order.
         output_dtype: "te" (the autocast dtype, else the weight's), "input", "promoted" (that of
             input * weight) or "torch" (that of `torch.nn.RMSNorm`).
         returns_residual: Return (y, x), and add x's second gradient inside the backward kernel.
@@ -45,6 +48,10 @@ class RMSNorm(nn.Module):
     """
 
     weight: Any  # a Parameter, or None
+
+    # For modules that were pickled without these.
+    group_size: int | None = None
+    rounding: Rounding = "once"
 
     def __init__(
         self,
@@ -59,6 +66,8 @@ class RMSNorm(nn.Module):
         dtype: torch.dtype | None = None,
         sm_margin: int | Mapping[str, int] = 0,
         elementwise_affine: bool = True,
+        group_size: int | None = None,
+        rounding: Rounding = "once",
         round_before_weight: bool = False,
         output_dtype: str = "te",
         returns_residual: bool = False,
@@ -75,8 +84,10 @@ class RMSNorm(nn.Module):
             eps,
             zero_centered_gamma=zero_centered_gamma,
             round_before_weight=round_before_weight,
+            rounding=rounding,
             backend=backend,
         )
+        check_group_size(group_size, math.prod(shape))
         if sequence_parallel not in (None, False, True):
             raise TypeError(
                 f"sequence_parallel is {sequence_parallel!r}; expected True, False or None"
@@ -95,6 +106,8 @@ class RMSNorm(nn.Module):
         self.sequence_parallel = sequence_parallel
         self.zero_centered_gamma = zero_centered_gamma
         self.elementwise_affine = elementwise_affine
+        self.group_size = group_size
+        self.rounding = rounding
         self.round_before_weight = round_before_weight
         self.output_dtype = output_dtype
         self.returns_residual = returns_residual
@@ -127,6 +140,8 @@ class RMSNorm(nn.Module):
             # The forward's blocks are short-lived, so they hold no SM back from communication.
             sm_margin=self._sm_margins["backward"],
             backend=self.backend,
+            rounding=self.rounding,
+            group_size=self.group_size,
         )
         has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
         sink = self._gradient_sink(weight) if has_sink else None
@@ -137,12 +152,16 @@ class RMSNorm(nn.Module):
             return None
         return exact_sum_of(self) if self.exact_weight_grad else main_grad_of(weight)
 
-    def _without_weight(self, x: Tensor) -> Any:
+    def _check_ends_in_normalized_shape(self, x: Tensor) -> None:
         shape = self.normalized_shape
         if x.shape[x.dim() - len(shape) :] != shape:
             raise ValueError(
                 f"input has shape {tuple(x.shape)}; expected it to end in normalized_shape, {shape}"
             )
+
+    def _without_weight(self, x: Tensor) -> Any:
+        self._check_ends_in_normalized_shape(x)
+        shape = self.normalized_shape
         if len(shape) <= 1:  # replace_rmsnorm leaves it empty for a norm that took any width
             return self._normalize(x, None)
         # With no weight to give the shape, the functions take the mean over one dimension.
@@ -182,6 +201,8 @@ class RMSNorm(nn.Module):
         usual = {
             "zero_centered_gamma": False,
             "elementwise_affine": True,
+            "group_size": None,
+            "rounding": "once",
             "round_before_weight": False,
             "output_dtype": "te",
             "returns_residual": False,

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from pytriton_ops.norm import operators
 from pytriton_ops.norm.gradient_sink import GradientSink, Into
-from pytriton_ops.norm.problem import Options, Wanted
+from pytriton_ops.norm.problem import Gating, Options, Wanted
+from pytriton_ops.norm.torch_backend import activated
 from pytriton_ops.runtime import backward_pass
 from pytriton_ops.runtime.live_tensors import keep_by_reference
 from pytriton_ops.runtime.operator import Results
 
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of x, the residual and the weight
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # x, the residual or gate, weight
 
 _wanted = cache(Wanted)  # finding a record is several times faster than building one
 
@@ -69,6 +70,48 @@ class _OperatorFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, _drstd: None, dsum: Tensor | None) -> Any:
         return *_gradients(ctx, dy, dsum), *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+class GatedRMSNormFunction(torch.autograd.Function):
+    """The gated norm for eager calls. Unlike the operator's derivative it can hold a sink."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor | None,
+        settings: tuple[Callable[..., Results], Into, float, Gating, Options],
+    ) -> Tensor:
+        run, into, eps, gating, options = settings
+        y, rstd, _ = run(x, gate, weight, None, eps, gating, options, None)
+        ctx.save_for_backward(x, gate, weight, rstd)
+        ctx.settings = into, gating, options
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return *_gated_gradients(ctx, dy), None
+
+
+@operators.gated_forward.derivative
+class _GatedOperatorFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Results:
+        x, gate, weight, into, _eps, gating, options, _eps_tensor = arguments
+        y, rstd, _ = operators.gated_forward(*arguments)
+        if into is not None:
+            keep_by_reference(into)
+        ctx.mark_non_differentiable(rstd)
+        ctx.save_for_backward(x, gate, weight, rstd)
+        ctx.set_materialize_grads(False)
+        ctx.settings = into, gating, options
+        return y, rstd, None
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, *_unused: None) -> Any:
+        gradients = () if dy is None else _gated_gradients(ctx, dy)
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 def stores_sum(x: Tensor, residual: Tensor | None, options: Options) -> bool:
@@ -126,6 +169,31 @@ def _gradients(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> Gradients:
     )
 
 
+def _gated_gradients(ctx: Any, dy: Tensor) -> Gradients:
+    into, gating, options = ctx.settings
+    wants_x, wants_gate, wants_weight = (
+        ctx.needs_input_grad[:3]
+        if backward_pass.wants_everything()
+        else _wanted_in_this_pass(ctx, True, into)
+    )
+    x, gate, weight, rstd = ctx.saved_tensors
+    wanted = _wanted(x.dtype if wants_x else None, gate.dtype if wants_gate else None, wants_weight)
+    if torch.is_grad_enabled():
+        factor = activated(gate.to(rstd.dtype), gating.activation) if gating.gate_first else None
+        rstd = _RstdOf.apply(x if factor is None else x * factor, rstd)
+
+    buffer = None
+    if into is not None and wants_weight:
+        buffer = into.destination() if isinstance(into, GradientSink) else into
+    inputs, settings = (dy, x, gate, rstd, weight), (wanted, 0.0, gating, options)
+    if buffer is None:
+        dx, dgate, dweight = operators.gated_backward(*inputs, *settings)
+    else:
+        dx, dgate, _ = operators.gated_backward_into(*inputs, buffer, *settings)
+        dweight = _placeholder(into, weight)
+    return dx if wants_x else None, dgate if wants_gate else None, dweight if wants_weight else None
+
+
 def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool, bool, bool]:
     needs_x, needs_residual, needs_weight = ctx.needs_input_grad[:3]
     edges = ctx.next_functions  # an argument that is None has no edge
@@ -158,5 +226,5 @@ class _RstdOf(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, drstd: Tensor) -> Any:
         x, rstd = ctx.saved_tensors
-        rows = x.flatten(rstd.dim())
-        return ((drstd * rstd**3 / -rows.shape[-1])[..., None] * rows).view_as(x), None
+        rows = x.reshape(*rstd.shape, x.numel() // max(rstd.numel(), 1))
+        return ((drstd * rstd**3 / -rows.shape[-1])[..., None] * rows).reshape(x.shape), None

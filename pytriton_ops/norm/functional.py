@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from pytriton_ops.norm import operators, subclasses
 from pytriton_ops.norm.autograd import RMSNormFunction, stores_sum
 from pytriton_ops.norm.gradient_sink import GradientSink, Into, check_into
-from pytriton_ops.norm.problem import Options, Wanted, check_eps
+from pytriton_ops.norm.problem import Options, Rounding, Wanted, check_eps, check_options
 from pytriton_ops.runtime import torch_private, watchers
 from pytriton_ops.runtime.backends import Backend
-from pytriton_ops.runtime.checks import check_integer, check_is_tensor, check_number
+from pytriton_ops.runtime.checks import check_is_tensor, check_number
 from pytriton_ops.runtime.symbolic import is_symbolic
 
 _apply_directly = torch_private.direct_apply(RMSNormFunction)
@@ -26,6 +26,8 @@ def rms_norm(
     eps: float = 1e-5,
     *,
     zero_centered_gamma: bool = False,
+    group_size: int | None = None,
+    rounding: Rounding = "once",
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     weight_grad_into: Tensor | GradientSink | None = None,
@@ -39,7 +41,12 @@ def rms_norm(
         weight: Its dtype need not be that of x.
         eps: 0 or more.
         zero_centered_gamma: Multiply by 1 + weight, with the sum taken in fp32.
-        round_before_weight: Round to x's dtype before the weight is applied, as Llama does.
+        group_size: The mean runs over each run of this many columns, and the weight still spans
+            them all. With a [heads, d] weight, `group_size=d` gives each head a norm of its own.
+        rounding: Where to round on the way, in order to match a model's own code. "before_weight"
+            rounds x * rstd to x's dtype, as Llama does, and "to_weight_dtype" to the weight's, as
+            T5 does. "rstd" rounds rstd too to x's dtype, as DeepSeek V4 does.
+        round_before_weight: Short for `rounding="before_weight"`.
         out_dtype: By default that of x. Autocast does not change it.
         weight_grad_into: An fp32 buffer or an `ExactSum`. Backward adds the weight's gradient to
             it, in place of `weight.grad`.
@@ -52,6 +59,8 @@ def rms_norm(
         out_dtype=out_dtype,
         sm_margin=sm_margin,
         backend=backend,
+        rounding=rounding,
+        group_size=group_size,
     )
     return normalize(x, None, weight, weight_grad_into, eps, options, False)
 
@@ -64,6 +73,8 @@ def add_rms_norm(
     *,
     residual_dtype: torch.dtype | None = None,
     zero_centered_gamma: bool = False,
+    group_size: int | None = None,
+    rounding: Rounding = "once",
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     weight_grad_into: Tensor | GradientSink | None = None,
@@ -87,6 +98,8 @@ def add_rms_norm(
         residual_dtype=residual_dtype,
         sm_margin=sm_margin,
         backend=backend,
+        rounding=rounding,
+        group_size=group_size,
     )
     return normalize(x, residual, weight, weight_grad_into, eps, options, True)
 
@@ -98,6 +111,8 @@ def rms_norm_forward(
     eps: float = 1e-5,
     *,
     zero_centered_gamma: bool = False,
+    group_size: int | None = None,
+    rounding: Rounding = "once",
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     sm_margin: int = 0,
@@ -110,6 +125,8 @@ def rms_norm_forward(
         out_dtype=out_dtype,
         sm_margin=sm_margin,
         backend=backend,
+        rounding=rounding,
+        group_size=group_size,
     )
     eps, eps_tensor = checked_eps(eps, x)
     return operators.forward(x, None, weight, None, eps, options, eps_tensor)[:2]
@@ -124,6 +141,8 @@ def rms_norm_backward(
     *,
     add: Tensor | None = None,
     zero_centered_gamma: bool = False,
+    group_size: int | None = None,
+    rounding: Rounding = "once",
     round_before_weight: bool = False,
     weight_grad_into: Tensor | GradientSink | None = None,
     sm_margin: int = 0,
@@ -143,6 +162,8 @@ def rms_norm_backward(
         round_before_weight=round_before_weight,
         sm_margin=sm_margin,
         backend=backend,
+        rounding=rounding,
+        group_size=group_size,
     )
     check_is_tensor("x", x)
     wanted = Wanted(x.dtype, None, weight is not None)
@@ -150,7 +171,7 @@ def rms_norm_backward(
         dx, _, dweight = operators.backward(dy, x, rstd, weight, add, wanted, 0.0, options)
         return dx, None if weight is None else dweight
     check_into(weight_grad_into, weight)
-    buffer = _buffer_of(weight_grad_into)
+    buffer = buffer_of(weight_grad_into)
     return operators.backward_into(dy, x, rstd, weight, add, buffer, wanted, 0.0, options)[0], None
 
 
@@ -159,7 +180,7 @@ def check_settings(eps: float, **options: Any) -> None:
     check_eps(eps)
     record = Options(**options)
     operators.forward.signature.named("options").check(record)
-    check_integer("sm_margin", record.sm_margin, 0)
+    check_options(record)
 
 
 def normalize(
@@ -179,7 +200,7 @@ def normalize(
     ):
         return _normalize_watched(x, residual, weight, into, eps, options, returns_sum)
     if into is not None:
-        options = _options_for(into, weight, options)
+        options = options_for(into, weight, options)
     # A function mode may want to see `apply` itself, as torchtitan's checker of shardings does.
     apply = RMSNormFunction.apply if torch_private.has_function_mode() else _apply_directly
     return apply(x, residual, weight, (_run, into, eps, options, returns_sum))
@@ -196,28 +217,26 @@ def _normalize_watched(
 ) -> Any:
     """The runtime's policy, with rules for sharded and ragged tensors, and for gradient sinks."""
     check_is_tensor("x", x)
-    obstacle = watchers.transform_obstacle() or subclasses.obstacle(x, weight)
+    obstacle = watchers.transform_obstacle() or subclasses.obstacle(x, weight, options.group_size)
     if not obstacle and (rule := subclasses.rule_for(x, residual, weight)):
         return rule(
-            lambda *local: normalize(*local, into, eps, options, returns_sum), x, residual, weight
+            lambda *local: normalize(*local, eps, options, returns_sum),
+            subclasses.Inputs(x, residual, weight, into, options.group_size, "residual"),
         )
 
     number, eps_tensor = checked_eps(eps, x)
     arguments = x, residual, weight, None, number, options, eps_tensor
     if obstacle:
-        if into is not None:
-            raise RuntimeError(
-                f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
-            )
+        refuse_into(into, obstacle)
         y, _, summed = operators.forward.in_plain_operators(arguments, obstacle)
     else:
         operators.forward.signature.check_types(arguments)
         if into is not None:
-            options = _options_for(into, weight, options)
+            options = options_for(into, weight, options)
         if not watchers.is_tracing():
             settings = operators.forward, into, number, options, returns_sum
             return RMSNormFunction.apply(x, residual, weight, settings)
-        buffer = _buffer_of(into)
+        buffer = buffer_of(into)
         y, _, summed = operators.forward(x, residual, weight, buffer, number, options, eps_tensor)
     return (y, summed if stores_sum(x, residual, options) else x) if returns_sum else y
 
@@ -231,12 +250,19 @@ def checked_eps(eps: float, x: Tensor) -> tuple[float, Tensor | None]:
     return float(eps), None
 
 
-def _options_for(into: Into, weight: Tensor | None, options: Options) -> Options:
+def options_for(into: Into, weight: Tensor | None, options: Options) -> Options:
     check_into(into, weight)
     if isinstance(into, GradientSink) and into.layout_independent:
         return options._replace(layout_independent=True)
     return options
 
 
-def _buffer_of(into: Into) -> Tensor | None:
+def refuse_into(into: Into, obstacle: str) -> None:
+    if into is not None:
+        raise RuntimeError(
+            f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
+        )
+
+
+def buffer_of(into: Into) -> Tensor | None:
     return into.destination() if isinstance(into, GradientSink) else into

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 
-from pytriton_ops.norm.problem import check_gradient_buffer
+from pytriton_ops.norm.problem import EXACT_DTYPE, check_gradient_buffer
 from pytriton_ops.runtime.checks import check_is_local, refuse_type
 from pytriton_ops.runtime.problem import TensorInfo
 
@@ -46,3 +47,32 @@ def check_into(into: object, weight: Tensor | None) -> None:
     check_gradient_buffer(TensorInfo.of(into, name), TensorInfo.of(weight))
     if into.requires_grad:
         raise ValueError(f"{name} requires a gradient; expected a plain buffer")
+
+
+def part_of(into: Into, weight: Tensor, start: int, length: int) -> Into:
+    """The destination for `weight[start : start + length]`, given that for the whole weight."""
+    if into is None:
+        return None
+    check_into(into, weight)
+    if isinstance(into, GradientSink):
+        return _PartOfSink(into, weight.shape, start, length)
+    return into.narrow(0, start, length)
+
+
+class _PartOfSink(GradientSink):
+    def __init__(self, whole: GradientSink, shape: torch.Size, start: int, length: int) -> None:
+        self.layout_independent = whole.layout_independent
+        self._whole, self._shape, self._part = whole, shape, (start, length)
+
+    def check(self, weight: Tensor) -> None:
+        """The whole weight has been checked."""
+
+    def destination(self) -> Tensor | None:
+        whole = self._whole.destination()
+        if whole is not None and whole.dtype == EXACT_DTYPE:  # its planes hold the weight flattened
+            return whole.unflatten(1, self._shape).narrow(1, *self._part).flatten(1)
+        return None if whole is None else whole.narrow(0, *self._part)
+
+    def placeholder(self) -> Tensor | None:
+        whole = self._whole.placeholder()
+        return None if whole is None else whole.narrow(0, *self._part)

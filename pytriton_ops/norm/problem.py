@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -22,6 +22,9 @@ from pytriton_ops.runtime.problem import (
 MAX_HIDDEN = 2**22
 EXACT_DTYPE = torch.int64  # of the tensor behind an ExactSum
 
+Rounding = Literal["once", "before_weight", "before_weight_and_gate", "to_weight_dtype", "rstd"]
+Activation = Literal["silu", "sigmoid"]
+
 
 class Options(NamedTuple):
     """Each is an argument of the operators, and each flag is a constant of the kernels."""
@@ -33,6 +36,15 @@ class Options(NamedTuple):
     sm_margin: int = 0
     backend: Backend | None = None
     layout_independent: bool = False  # rstd must not depend on strides or alignment
+    rounding: Rounding = "once"
+    group_size: int | None = None
+
+
+class Gating(NamedTuple):
+    """The options that only a gated norm has."""
+
+    activation: Activation
+    gate_first: bool
 
 
 FLAGS = tuple(name for name, hint in Options.__annotations__.items() if hint is bool)
@@ -42,14 +54,22 @@ class Wanted(NamedTuple):
     """Which gradients a backward pass computes."""
 
     dx_dtype: torch.dtype | None
-    second_dx_dtype: torch.dtype | None  # a fused add's two inputs may differ in dtype
+    second_dx_dtype: torch.dtype | None  # the gate's, or the residual's where that is not dx's
     dweight: bool
 
 
+# A field that is None unless it is given. A plain default would be the gated operators' too.
+_ONLY_IF_GATED: dict[str, Any] = {"default_factory": lambda: None, "kw_only": True}
+
+
 class NormProblem(Problem):
+    """A row is what one mean runs over. Each token has `groups` rows, which span the weight."""
+
     x: TensorInfo
     weight: TensorInfo | None
     options: Options
+    gate: TensorInfo | None
+    gating: Gating | None
 
     @property
     def device(self) -> torch.device:
@@ -68,12 +88,50 @@ class NormProblem(Problem):
         return self.x.shape[: -self.normalized_dims]
 
     @property
-    def hidden(self) -> int:
+    def tokens(self) -> int:
+        return math.prod(self.leading_shape)
+
+    @property
+    def width(self) -> int:
         return math.prod(self.x.shape[-self.normalized_dims :])
 
     @property
+    def hidden(self) -> int:
+        return self.options.group_size or self.width
+
+    @property
+    def groups(self) -> int:
+        return self.width // self.hidden if self.options.group_size else 1
+
+    @property
     def rows(self) -> int:
-        return math.prod(self.leading_shape)
+        return self.tokens * self.groups
+
+    @property
+    def rstd_shape(self) -> tuple[int, ...]:
+        return (*self.leading_shape, self.groups) if self.options.group_size else self.leading_shape
+
+    @property
+    def gates_first(self) -> bool:
+        return self.gating is not None and self.gating.gate_first
+
+    @property
+    def gates_last(self) -> bool:
+        return self.gating is not None and not self.gating.gate_first
+
+    @property
+    def rounded_dtype(self) -> torch.dtype | None:
+        """The dtype to which xhat = x * rstd is rounded before the weight meets it, if any."""
+        if self.options.rounding == "to_weight_dtype":
+            return self.weight.dtype if self.weight and self.weight.dtype.itemsize == 2 else None
+        is_rounded = self.options.round_before_weight or self.options.rounding != "once"
+        return self.normalized_dtype if is_rounded else None
+
+    @property
+    def rounds_before_gate(self) -> bool:
+        """With a weight of another dtype the product would be fp32, which it is already."""
+        is_asked = self.options.rounding == "before_weight_and_gate" and self.gates_last
+        return is_asked and (self.weight or self.x).dtype == self.x.dtype
 
     @property
     def normalized_dtype(self) -> torch.dtype:
@@ -91,15 +149,18 @@ class NormProblem(Problem):
         return [each.dtype for each in (*self.inputs(), *self.results()) if each is not None]
 
     def obstacle(self) -> str | None:
+        if self.gate or self.options.group_size or self.options.rounding != "once":
+            return "its kernels take no gate, group_size or rounding"
         return float64_among(*self.dtypes)
 
     def check(self) -> None:
         x, weight, options = self.x, self.weight, self.options
-        check_integer("sm_margin", options.sm_margin, 0)
+        check_options(options)
         check_dtype("out_dtype is", options.out_dtype or torch.float32)
         check_dtype("residual_dtype is", options.residual_dtype or torch.float32)
         check_info(x, FLOATS)
         check_info(weight, FLOATS, x.device)
+        check_info(self.gate, FLOATS, x.device, x.shape)
         if not x.shape:
             raise ValueError("x has shape (); expected at least one dimension")
         if weight and (not weight.shape or x.shape[-len(weight.shape) :] != weight.shape):
@@ -109,11 +170,12 @@ class NormProblem(Problem):
             )
         if options.zero_centered_gamma and not weight:
             raise ValueError("zero_centered_gamma is True but weight is None; expected a weight")
-        if not 1 <= self.hidden <= MAX_HIDDEN:
+        if not 1 <= self.width <= MAX_HIDDEN:
             raise ValueError(
-                f"x has shape {x.shape}, so its hidden size is {self.hidden}; "
+                f"x has shape {x.shape}, so its hidden size is {self.width}; "
                 f"expected 1 to {MAX_HIDDEN}"
             )
+        check_group_size(options.group_size, self.width)
 
 
 @dataclass(frozen=True)
@@ -122,9 +184,11 @@ class ForwardProblem(NormProblem):
 
     x: TensorInfo
     residual: TensorInfo | None
+    gate: TensorInfo | None = field(**_ONLY_IF_GATED)
     weight: TensorInfo | None
     weight_grad_into: TensorInfo | None  # only handed on to the registered operator's derivative
     eps: Number
+    gating: Gating | None = field(**_ONLY_IF_GATED)
     options: Options
     eps_tensor: TensorInfo | None = None  # in place of eps, where a compiler keeps that symbolic
 
@@ -154,29 +218,33 @@ class ForwardProblem(NormProblem):
     def results(self) -> tuple[Like | None, ...]:
         return (
             Like(self.x.shape, self.out_dtype),
-            Like(self.leading_shape, self.rstd_dtype),
+            Like(self.rstd_shape, self.rstd_dtype),
             Like(self.x.shape, self.normalized_dtype) if self.stores_sum else None,
         )
 
 
 @dataclass(frozen=True)
 class BackwardProblem(NormProblem):
-    """Its results are dx, dx in a second dtype, and dweight, as far as they are wanted."""
+    """Its results are the gradients of x, of the residual or the gate, and of the weight."""
 
     dy: TensorInfo
     x: TensorInfo
+    gate: TensorInfo | None = field(**_ONLY_IF_GATED)
     rstd: TensorInfo
     weight: TensorInfo | None
     add: TensorInfo | None
     weight_grad_into: TensorInfo | None  # given only if the weight's gradient is wanted
     wanted: Wanted
     eps: Number  # unused, but stored programs pass it
+    gating: Gating | None = field(**_ONLY_IF_GATED)
     options: Options
 
     @property
     def row_bytes(self) -> int:
-        """Of x and dy together: what the weight gradient reads."""
-        return self.hidden * (self.x.dtype.itemsize + self.dy.dtype.itemsize)
+        """Of x, dy and the gate together: what the weight gradient reads."""
+        return self.hidden * sum(
+            each.dtype.itemsize for each in (self.x, self.dy, self.gate) if each
+        )
 
     @property
     def sums_exactly(self) -> bool:
@@ -190,13 +258,13 @@ class BackwardProblem(NormProblem):
         for info in (self.dy, self.add):
             check_info(info, FLOATS, self.device, self.x.shape)
         check_info(self.rstd, [self.rstd_dtype], self.device)
-        if self.rstd.shape != self.leading_shape and self.rstd.shape != (self.rows,):
+        if self.rstd.shape != self.rstd_shape and self.rstd.shape != (self.rows,):
             raise ValueError(
-                f"rstd has shape {self.rstd.shape}; expected {self.leading_shape}, "
+                f"rstd has shape {self.rstd.shape}; expected {self.rstd_shape}, "
                 f"one value for each row of x, which has shape {self.x.shape}"
             )
         if self.sums_exactly:
-            check_info(self.weight_grad_into, [EXACT_DTYPE], self.device, (PLANES, self.hidden))
+            check_info(self.weight_grad_into, [EXACT_DTYPE], self.device, (PLANES, self.width))
         elif self.weight_grad_into and self.weight:
             check_gradient_buffer(self.weight_grad_into, self.weight)
 
@@ -207,6 +275,24 @@ class BackwardProblem(NormProblem):
             *(dtype and Like(self.x.shape, dtype) for dtype in dx_dtypes),
             weight and Like(weight.shape, weight.dtype),
         )
+
+
+def check_options(options: Options) -> None:
+    check_integer("sm_margin", options.sm_margin, 0)
+    if options.round_before_weight and options.rounding not in ("once", "before_weight"):
+        raise ValueError(
+            f"rounding is {options.rounding!r} but round_before_weight, which stands for "
+            "rounding='before_weight', is True; expected only one of them"
+        )
+
+
+def check_group_size(group_size: int | None, width: int) -> None:
+    if group_size is not None:
+        check_integer("group_size", group_size, 1)
+        if width % group_size:
+            raise ValueError(
+                f"group_size is {group_size}; expected a divisor of the hidden size, {width}"
+            )
 
 
 def check_gradient_buffer(buffer: TensorInfo, weight: TensorInfo) -> None:

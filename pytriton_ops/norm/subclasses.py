@@ -1,16 +1,28 @@
 """Runs the norm on the plain rows inside DTensors and jagged tensors. Rows are independent."""
 
+import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pytriton_ops.norm.gradient_sink import Into, part_of
+from pytriton_ops.norm.problem import check_group_size
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.problem import dense_strides
 
-Normalize = Callable[[Tensor, Tensor | None, Tensor | None], Any]  # x, residual, weight
+Normalize = Callable[[Tensor, Tensor | None, Tensor | None, Into], Any]  # the first four inputs
+
+
+class Inputs(NamedTuple):
+    x: Any
+    second: Any  # the residual or the gate, or None
+    weight: Any
+    into: Into
+    group_size: int | None
+    second_name: str
 
 
 def has_dtensor(*tensors: Tensor | None) -> bool:
@@ -22,29 +34,34 @@ def has_dtensor(*tensors: Tensor | None) -> bool:
     return any(isinstance(tensor, DTensor) for tensor in tensors)
 
 
-def obstacle(x: Any, weight: Tensor | None) -> str | None:
+def obstacle(x: Any, weight: Tensor | None, group_size: int | None = None) -> str | None:
     """Plain operators on the DTensors serve then, and bring their own collectives."""
-    if not has_dtensor(x):
+    if group_size is not None or not has_dtensor(x):
         return None
-    leading_dims = x.dim() - (weight.dim() if isinstance(weight, Tensor) else 1)
-    if any(getattr(each, "dim", -1) >= max(leading_dims, 0) for each in x.placements):
+    leading_dims = _leading_dims(x, weight)
+    if any(getattr(each, "dim", -1) >= leading_dims for each in x.placements):
         return "its kernels need whole rows, but x's placements shard a normalised dimension"
     return None
 
 
-def rule_for(x: Tensor, residual: Tensor | None, weight: Tensor | None) -> Any:
-    """A function of a `Normalize` and these tensors, or None if they need no rule."""
-    if has_dtensor(x, residual, weight):
+def rule_for(x: Tensor, second: Tensor | None, weight: Tensor | None) -> Any:
+    """A function of a `Normalize` and the `Inputs`, or None if these tensors need no rule."""
+    if has_dtensor(x, second, weight):
         return _on_shards
     return _on_jagged_values if x.layout == torch.jagged else None
 
 
-def _on_jagged_values(normalize: Normalize, x: Any, residual: Any, weight: Tensor | None) -> Any:
+def _leading_dims(x: Tensor, weight: Tensor | None) -> int:
+    return max(0, x.dim() - (weight.dim() if isinstance(weight, Tensor) else 1))
+
+
+def _on_jagged_values(normalize: Normalize, inputs: Inputs) -> Any:
+    x, second, weight, into, _, second_name = inputs
     ragged_dim = next(dim for dim, size in enumerate(x.shape) if _is_ragged(size))
-    if ragged_dim >= x.dim() - (weight.dim() if isinstance(weight, Tensor) else 1):
+    if ragged_dim >= _leading_dims(x, weight):
         raise ValueError(f"x has shape {tuple(x.shape)}; expected rows of one length")
-    if residual is not None and getattr(residual, "shape", None) != x.shape:
-        raise ValueError(f"residual is no jagged tensor of x's shape, {tuple(x.shape)}")
+    if second is not None and getattr(second, "shape", None) != x.shape:
+        raise ValueError(f"{second_name} is no jagged tensor of x's shape, {tuple(x.shape)}")
 
     def jagged(values: Tensor) -> Tensor:
         lengths = torch_private.known_sequence_lengths(x)
@@ -53,7 +70,7 @@ def _on_jagged_values(normalize: Normalize, x: Any, residual: Any, weight: Tenso
         )
 
     return _each(
-        jagged, normalize(x.values(), None if residual is None else residual.values(), weight)
+        jagged, normalize(x.values(), None if second is None else second.values(), weight, into)
     )
 
 
@@ -63,27 +80,83 @@ def _is_ragged(size: Any) -> bool:
     return is_nested_int(size)
 
 
-def _on_shards(normalize: Normalize, x: Any, residual: Any, weight: Any) -> Any:
-    from torch.distributed.tensor import DTensor, Partial, Replicate
+def _on_shards(normalize: Normalize, inputs: Inputs) -> Any:
+    from torch.distributed.tensor import DTensor, Replicate
 
-    _check_same_mesh(x=x, residual=residual, weight=weight)
-    if residual is not None and residual.shape != x.shape:  # on every rank, whatever its shard
-        raise ValueError(f"residual has shape {tuple(residual.shape)}; expected {tuple(x.shape)}")
+    x, second, weight, into, _, second_name = inputs
+    _check_same_mesh(x=x, **{second_name: second}, weight=weight)
+    if second is not None and second.shape != x.shape:  # on every rank, whatever its shard
+        raise ValueError(
+            f"{second_name} has shape {tuple(second.shape)}; expected {tuple(x.shape)}"
+        )
 
     # A pending sum must be finished first: the norm of a sum is not the sum of norms.
     placements: list[Any] = [Replicate() if each.is_partial() else each for each in x.placements]
-    if residual is not None:
-        residual = _local_rows(_placed(residual, placements))
+    leading_dims, part = _leading_dims(x, weight), None
+    splits_weight = [getattr(each, "dim", -1) >= leading_dims for each in placements]
+    if any(splits_weight) and (part := _own_groups(inputs, splits_weight)) is None:
+        pairs = zip(placements, splits_weight, strict=True)
+        placements = [Replicate() if splits else each for each, splits in pairs]
+    if second is not None:
+        second = _local_rows(_placed(second, placements))
     if weight is not None:
-        summed = [Replicate() if each.is_replicate() else Partial() for each in placements]
-        weight = _placed(weight, [Replicate()] * len(placements)).to_local(grad_placements=summed)
+        if part is not None:
+            into = part_of(into, weight, *part)
+        weight = _local_weight(weight, placements, splits_weight, part)
 
     def distributed(local: Tensor) -> Tensor:
         # Shards may be uneven, so the global shape cannot be inferred.
         strides = dense_strides(x.shape) if local.is_contiguous() else x.stride()
         return DTensor.from_local(local, x.device_mesh, placements, shape=x.shape, stride=strides)
 
-    return _each(distributed, normalize(_local_rows(_placed(x, placements)), residual, weight))
+    return _each(distributed, normalize(_local_rows(_placed(x, placements)), second, weight, into))
+
+
+def _own_groups(inputs: Inputs, splits_weight: list[bool]) -> tuple[int, int] | None:
+    """This rank's start and length along the first normalised dimension.
+
+    None unless only that one is sharded, and every rank has one or more whole groups.
+    """
+    from torch.distributed.tensor import Shard
+
+    x, weight, group_size = inputs.x, inputs.weight, inputs.group_size
+    dim, mesh = _leading_dims(x, weight), x.device_mesh
+    if weight is not None and weight.shape != x.shape[dim:]:
+        return None  # the usual check then names the whole tensors' shapes
+    check_group_size(group_size, math.prod(x.shape[dim:]))
+    start, length, all_lengths = 0, x.shape[dim], [x.shape[dim]]
+    for axis, placement in enumerate(x.placements):
+        if splits_weight[axis]:
+            if type(placement) is not Shard or placement.dim != dim:
+                return None
+            ranks, rank = mesh.size(axis), mesh.get_local_rank(axis)
+            all_lengths = [each for whole in all_lengths for each in _chunks(whole, ranks)]
+            lengths = _chunks(length, ranks)
+            start, length = start + sum(lengths[:rank]), lengths[rank]
+    columns = [each * math.prod(x.shape[dim + 1 :]) for each in all_lengths]
+    return (start, length) if all(each and each % group_size == 0 for each in columns) else None
+
+
+def _chunks(length: int, ranks: int) -> list[int]:
+    """The lengths of the shards, as `Shard` cuts them."""
+    full = (length + ranks - 1) // ranks
+    return [max(0, min(full, length - rank * full)) for rank in range(ranks)]
+
+
+def _local_weight(
+    weight: Any, placements: list[Any], splits_weight: list[bool], part: tuple[int, int] | None
+) -> Tensor:
+    """The weight for this rank's columns of an x with these placements."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    whole: list[Any] = [Replicate()] * len(placements)
+    summed: list[Any] = [Replicate() if each.is_replicate() else Partial() for each in placements]
+    matching = [Shard(0) if splits else Replicate() for splits in splits_weight]
+    if part is not None and list(weight.placements) == matching:
+        pairs = zip(summed, splits_weight, strict=True)
+        return weight.to_local(grad_placements=[Shard(0) if own else each for each, own in pairs])
+    local = _placed(weight, whole).to_local(grad_placements=summed)
+    return local if part is None else local.narrow(0, *part)
 
 
 def _each(function: Callable[[Tensor], Tensor], results: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pytriton_ops.norm.exact import digits
-from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
+from pytriton_ops.norm.problem import Activation, BackwardProblem, ForwardProblem, NormProblem
 
 
 def forward(
@@ -17,6 +17,7 @@ def forward(
     weight: Tensor | None,
     eps: float,
     eps_tensor: Tensor | None,
+    gate: Tensor | None = None,
     **_unused: Any,
 ) -> tuple[Tensor | None, ...]:
     dtype, summed = _working_dtype(problem), None
@@ -24,12 +25,17 @@ def forward(
         x = x if residual is None else x.to(dtype) + residual.to(dtype)
         x = summed = _stored(x, problem.x.shape, problem.normalized_dtype)
     rows = _as_rows(problem, x, dtype)
+    if gate is not None and problem.gating:
+        gate = activated(_as_rows(problem, gate, dtype), problem.gating.activation)
+        rows = rows * gate if problem.gates_first else rows
     mean_square = _row_means(problem, rows.square())
     rstd = torch.rsqrt(mean_square + (eps if eps_tensor is None else eps_tensor))
-    y = _rounded_if_asked(problem, rows * rstd)
+    y = _rounded_xhat(problem, rows, rstd)
     if weight is not None:
         y = y * _gamma(problem, weight, dtype)
-    rstd = _stored(rstd, problem.leading_shape, problem.rstd_dtype)
+    if gate is not None and problem.gates_last:
+        y = (_rounded(y, x.dtype) if problem.rounds_before_gate else y) * gate
+    rstd = _stored(rstd, problem.rstd_shape, problem.rstd_dtype)
     return _stored(y, problem.x.shape, problem.out_dtype), rstd, summed
 
 
@@ -41,25 +47,39 @@ def backward(
     weight: Tensor | None,
     add: Tensor | None,
     weight_grad_into: Tensor | None,
+    gate: Tensor | None = None,
     **_unused: Any,
 ) -> tuple[Tensor | None, ...]:
     dtype, wanted = _working_dtype(problem), problem.wanted
-    rstd = rstd.reshape(*problem.leading_shape, 1)
-    xhat = _as_rows(problem, x, dtype) * rstd
-    dy = _as_rows(problem, dy, dtype)
+    rstd = rstd.reshape(*problem.rstd_shape, 1)
+    rows = inputs = _as_rows(problem, x, dtype)
+    dweighted = dy = _as_rows(problem, dy, dtype)
+    gamma = None if weight is None else _gamma(problem, weight, dtype)
+    if gate is not None and problem.gating:
+        gate = _as_rows(problem, gate, dtype)
+        factor = activated(gate, problem.gating.activation)
+        slope = _slope(gate, problem.gating.activation)
+        rows, dweighted = (rows * factor, dy) if problem.gates_first else (rows, dy * factor)
+    xhat = rows * rstd
     dx = second_dx = dweight = None
 
-    if wanted.dx_dtype:
-        dxhat = dy if weight is None else dy * _gamma(problem, weight, dtype)
-        gradient = rstd * (dxhat - xhat * (dxhat * xhat).mean(-1, keepdim=True))
+    if wanted.dx_dtype or wanted.second_dx_dtype:
+        dxhat = dweighted if gamma is None else dweighted * gamma
+        first = rstd * (dxhat - xhat * (dxhat * xhat).mean(-1, keepdim=True))
         if add is not None:
-            gradient = gradient + _as_rows(problem, add, dtype)
-        dx = _stored(gradient, x.shape, wanted.dx_dtype)
+            first = first + _as_rows(problem, add, dtype)
+        second = first
+        if problem.gates_first:
+            first, second = first * factor, first * inputs * slope
+        elif problem.gates_last:
+            second = (dy if gamma is None else dy * gamma) * xhat * slope
+        if wanted.dx_dtype:
+            dx = _stored(first, x.shape, wanted.dx_dtype)
         if wanted.second_dx_dtype:
-            second_dx = _stored(gradient, x.shape, wanted.second_dx_dtype)
+            second_dx = _stored(second, x.shape, wanted.second_dx_dtype)
 
     if wanted.dweight and weight is not None:
-        terms = (dy * _rounded_if_asked(problem, xhat)).view(problem.rows, problem.hidden)
+        terms = (dweighted * _rounded_xhat(problem, rows, rstd)).view(problem.tokens, problem.width)
         if weight_grad_into is None:
             dweight = _stored(terms.sum(0), weight.shape, weight.dtype)
         elif problem.sums_exactly:
@@ -69,13 +89,27 @@ def backward(
     return dx, second_dx, dweight
 
 
+def activated(gate: Tensor, activation: Activation) -> Tensor:
+    return torch.nn.functional.silu(gate) if activation == "silu" else gate.sigmoid()
+
+
+def _slope(gate: Tensor, activation: Activation) -> Tensor:
+    """The activation's derivative. 1 - sigmoid(gate) would cancel for a large gate."""
+    sigmoid = gate.sigmoid()
+    of_sigmoid = sigmoid * (-gate).sigmoid()
+    return sigmoid + gate * of_sigmoid if activation == "silu" else of_sigmoid
+
+
 def _working_dtype(problem: NormProblem) -> torch.dtype:
     return reduce(torch.promote_types, problem.dtypes, torch.float32)
 
 
 def _as_rows(problem: NormProblem, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The leading dimensions stay apart, since a DTensor may be sharded on any of them."""
-    return tensor.flatten(-problem.normalized_dims).to(dtype).contiguous()
+    rows = tensor.flatten(-problem.normalized_dims).to(dtype).contiguous()
+    return (
+        rows.unflatten(-1, (problem.groups, problem.hidden)) if problem.options.group_size else rows
+    )
 
 
 def _row_means(problem: NormProblem, rows: Tensor) -> Tensor:
@@ -89,14 +123,19 @@ def _row_means(problem: NormProblem, rows: Tensor) -> Tensor:
 
 
 def _gamma(problem: NormProblem, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    gamma = weight.flatten().to(dtype)
+    gamma = _as_rows(problem, weight, dtype)
     return gamma + 1 if problem.options.zero_centered_gamma else gamma
 
 
-def _rounded_if_asked(problem: NormProblem, xhat: Tensor) -> Tensor:
-    if problem.options.round_before_weight:
-        return xhat.to(problem.normalized_dtype).to(xhat.dtype)
-    return xhat
+def _rounded_xhat(problem: NormProblem, rows: Tensor, rstd: Tensor) -> Tensor:
+    """xhat as the weight meets it."""
+    if problem.options.rounding == "rstd":
+        rstd = _rounded(rstd, problem.rounded_dtype)
+    return _rounded(rows * rstd, problem.rounded_dtype)
+
+
+def _rounded(values: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return values if dtype is None else values.to(dtype).to(values.dtype)
 
 
 def _stored(values: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
