@@ -9,7 +9,7 @@ _MOVED = {
     "losses.targets.MtpTargets": "losses.mtp.targets",
     "norm.exact.model._ModuleSum": "nn.exact_grads",
     "norm.module.RMSNorm": "nn.rms_norm",
-    "norm.replace.adoption._blank": "nn.replace.adoption",
+    "norm.replace.adoption._blank": "nn.replace.adopted",
     "norm.replace.report.ReplacementReport": "nn.replace.report",
 }
 

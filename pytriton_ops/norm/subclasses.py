@@ -57,7 +57,7 @@ def _leading_dims(x: Tensor, weight: Tensor | None) -> int:
 
 def _on_jagged_values(normalize: Normalize, inputs: Inputs) -> Any:
     x, second, weight, into, _, second_name = inputs
-    ragged_dim = next(dim for dim, size in enumerate(x.shape) if _is_ragged(size))
+    ragged_dim = torch_private.ragged_dim(x)
     if ragged_dim >= _leading_dims(x, weight):
         raise ValueError(f"x has shape {tuple(x.shape)}; expected rows of one length")
     if second is not None and getattr(second, "shape", None) != x.shape:
@@ -72,12 +72,6 @@ def _on_jagged_values(normalize: Normalize, inputs: Inputs) -> Any:
     return _each(
         jagged, normalize(x.values(), None if second is None else second.values(), weight, into)
     )
-
-
-def _is_ragged(size: Any) -> bool:
-    from torch.fx.experimental.symbolic_shapes import is_nested_int
-
-    return is_nested_int(size)
 
 
 def _on_shards(normalize: Normalize, inputs: Inputs) -> Any:

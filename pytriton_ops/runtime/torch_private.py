@@ -155,6 +155,16 @@ pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_ho
 push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(getattr(module, kind, True) for kind in kinds)
+
+
+def ragged_dim(jagged: Any) -> int:
+    """Under the compiler, a ragged size looks like any other symbolic one."""
+    return jagged._ragged_idx
+
+
 def known_sequence_lengths(jagged: Tensor) -> tuple[int | None, int | None]:
     """The least and the greatest, if finding them needs no synchronisation."""
     return getattr(jagged, "_maybe_min_seqlen", None), getattr(jagged, "_maybe_max_seqlen", None)

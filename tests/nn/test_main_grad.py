@@ -145,6 +145,19 @@ def test_otherwise_the_gradient_is_an_ordinary_one(case):
     assert_accurate(norm.weight.grad, reference(x, norm.weight, dy).dweight)
 
 
+@pytest.mark.parametrize("dtype", [None, BF16])
+def test_a_buffer_that_is_taken_away_or_narrowed_after_the_forward(backend, dtype):
+    norm, (x, dy) = fused_norm(backend), batch()
+    old, norm.weight.grad_added_to_main_grad = norm.weight.main_grad, False
+    y = norm(x)
+    # The second half shows a write of fp32 values past the end.
+    memory = torch.zeros(2 * HIDDEN, device="cuda", dtype=BF16)
+    norm.weight.main_grad = dtype and memory[:HIDDEN]
+    y.backward(dy)
+    assert not old.any() and not memory.any() and not norm.weight.grad_added_to_main_grad
+    assert_accurate(norm.weight.grad, reference(x, norm.weight, dy).dweight)
+
+
 def test_a_frozen_weight_gets_nothing():
     norm, (x, dy) = fused_norm().requires_grad_(False), batch()
     norm(x).backward(dy)

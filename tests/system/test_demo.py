@@ -44,7 +44,7 @@ def test_training(capsys):
 
 
 def test_a_model_in_a_folder(capsys, tmp_path):
-    from tests.nn.test_hugging_face import tiny, transformers  # skips without transformers
+    from tests.nn.replace.test_hugging_face import tiny, transformers  # skips without transformers
 
     tiny("gemma3_text").save_pretrained(tmp_path)
     vocabulary = ["[UNK]", "[CLS]", "[SEP]", "the", "and", "of", "in", ".", ","]

@@ -1,6 +1,7 @@
 """Which modules are worth probing, and which cannot be replaced whatever they compute."""
 
 import inspect
+import math
 
 from torch import Tensor, nn
 
@@ -25,7 +26,7 @@ def may_be_rms_norm(module: nn.Module) -> bool:
 
 def check_is_plain(module: nn.Module) -> None:
     """A replacement takes one tensor, and holds a weight at most."""
-    arguments = forward_arguments(module)
+    arguments = forward_arguments(type(module))
     if "gated" in type(module).__name__.lower() or any("gate" in name for name in arguments):
         raise Unsuitable("it is gated")
     if len(arguments) != 1:
@@ -34,24 +35,8 @@ def check_is_plain(module: nn.Module) -> None:
         raise Unsuitable(f"it holds more than a weight Parameter: {', '.join(extras)}")
 
 
-def check_is_unpatched(module: nn.Module) -> None:
-    if "forward" in vars(module) and not wrapped_forwards(module):
-        raise Unsuitable("its forward has been patched")
-
-
-def wrapped_forwards(module: nn.Module) -> list[str]:
-    """The attributes in which a wrapper, such as Accelerate's hook, keeps the class's forward."""
-    return [
-        name
-        for name, value in vars(module).items()
-        if inspect.ismethod(value)
-        and value.__self__ is module
-        and value.__func__ is type(module).forward
-    ]
-
-
-def forward_arguments(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
+def forward_arguments(kind: type[nn.Module]) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind.forward).parameters)[1:]
 
 
 def normalized_shape(module: nn.Module) -> tuple[int, ...]:
@@ -61,9 +46,9 @@ def normalized_shape(module: nn.Module) -> tuple[int, ...]:
     weight = module._parameters.get("weight")
     if weight is None:
         return declared
-    shape = tuple(weight.shape)
+    shape = tuple(getattr(weight, "ds_shape", weight.shape))  # ZeRO-3 empties it between calls
     # No probe of the weight's shape could show what a size of 1 is broadcast over.
-    if not shape or not 1 <= weight.numel() <= MAX_HIDDEN or (1 in shape and shape != declared):
+    if not shape or not 1 <= math.prod(shape) <= MAX_HIDDEN or (1 in shape and shape != declared):
         raise Unsuitable(f"its weight has shape {shape}, which need not be that of a row")
     return shape
 

@@ -8,7 +8,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -44,8 +44,8 @@ _OTHER_TRIALS = (
 )
 
 
-def find_convention(module: nn.Module, shape: tuple[int, ...]) -> Convention:
-    """The convention whose results, dtypes and gradients are the module's, or `Unsuitable`."""
+@contextmanager
+def _undisturbed() -> Iterator[None]:
     with (
         torch.device("cpu"),
         torch.inference_mode(False),
@@ -54,17 +54,19 @@ def find_convention(module: nn.Module, shape: tuple[int, ...]) -> Convention:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")  # torch's own norm warns about mixed dtypes
-        return _Probe(module, shape or _ANY_WIDTH).convention()
+        yield
 
 
-class _Probe:
+class Probe:
     def __init__(self, module: nn.Module, shape: tuple[int, ...]) -> None:
         self._module = module
-        self._shape = shape
+        self._shape = shape or _ANY_WIDTH
         self._has_weight = module._parameters.get("weight") is not None
         self._generator = torch.Generator().manual_seed(0)
 
+    @_undisturbed()
     def convention(self) -> Convention:
+        """The convention whose results, dtypes and gradients are the module's, or `Unsuitable`."""
         candidates = list(self._candidates())
         for trial in (_FLOAT32, *_OTHER_TRIALS):
             # A module may branch on its mode, or on the rank of its input.
@@ -83,6 +85,17 @@ class _Probe:
                     raise Unsuitable(f"its results {trial.label} match no known convention")
         self._check_gradients(candidates[0])
         return candidates[0]
+
+    @_undisturbed()
+    def is_the_same_as(self, kind: type, attributes: dict[str, Any]) -> bool:
+        """Whether the module's forward still works in a subclass that has these attributes."""
+        x, weight = self._inputs(_FLOAT32, (2,), 1.0)
+        changed = self._stand_in(weight, kind)
+        vars(changed).update(attributes)
+        try:
+            return torch.equal(self._call(changed, _FLOAT32, x), self._run(_FLOAT32, x, weight))
+        except Unsuitable:
+            return False
 
     def _candidates(self) -> Iterator[Convention]:
         """The simplest come first."""
@@ -125,14 +138,19 @@ class _Probe:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32)
 
     def _run(self, trial: _Trial, x: Tensor, weight: Any, training: bool = True) -> Tensor:
-        kind = type(self._module)
-        stand_in = object.__new__(kind)
+        return self._call(self._stand_in(weight, type(self._module), training), trial, x)
+
+    def _stand_in(self, weight: Any, kind: type, training: bool = True) -> nn.Module:
+        stand_in: nn.Module = object.__new__(kind)
         parameters = {**self._module._parameters, **({} if weight is None else {"weight": weight})}
         vars(stand_in).update(vars(self._module), _parameters=parameters, training=training)
+        return stand_in
+
+    def _call(self, stand_in: nn.Module, trial: _Trial, x: Tensor) -> Tensor:
         given = x.clone()
         try:
             with trial.context():
-                y = kind.forward(stand_in, given)
+                y = type(self._module).forward(stand_in, given)
         except Exception as error:
             message = f"{type(error).__name__}: {error}".splitlines()[0]
             raise Unsuitable(f"it failed on a probe input on the CPU ({message})") from error

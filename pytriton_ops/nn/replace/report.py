@@ -2,7 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytriton_ops.nn.replace.adoption import Adoption
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,6 +19,21 @@ class ReplacementReport:
 
     replaced: dict[str, str]
     left: dict[str, str]
+    _adoptions: dict[str, Adoption] | None = field(default=None, compare=False)
+
+    def undo(self) -> None:
+        """Gives each replaced norm its class and forward back. Weights stay as they are now."""
+        if self._adoptions is None:
+            raise RuntimeError("this report is a copy; expected the one that replace_rmsnorm gave")
+        for name, adoption in self._adoptions.items():
+            adoption.check_can_undo(name)
+        for adoption in self._adoptions.values():
+            adoption.undo()
+        self._adoptions.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A stored report does not take the model's norms with it."""
+        return {"replaced": self.replaced, "left": self.left}
 
     def __repr__(self) -> str:
         if not self.replaced and not self.left:

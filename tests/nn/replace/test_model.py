@@ -258,7 +258,7 @@ def test_a_replaced_model_compiles_into_one_graph():
         nn.Sequential(randomised(SomeRMSNorm()), nn.RMSNorm(HIDDEN).cuda()),
         normal(6, HIDDEN),
     )
-    replace_rmsnorm(model)
+    replace_rmsnorm(model, backend="cuda")
     with record() as seen:
         y = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
     assert norm_launches(seen) == (2, 0)

@@ -1,0 +1,174 @@
+"""The class of a replaced norm, which stands before the original class.
+
+The original keeps its other methods and its `isinstance`. Its forward, which the probe has shown to
+compute the same, serves wherever ours cannot or should not.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch.compiler import is_compiling
+
+from pytriton_ops.nn.replace.candidates import forward_arguments
+from pytriton_ops.nn.replace.convention import Convention
+from pytriton_ops.nn.rms_norm import RMSNorm
+from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
+
+# The original's forward knows nothing of a change to these.
+PROBED_SETTINGS = (
+    *Convention._fields,
+    "returns_residual",
+    "fuse_wgrad_accumulation",
+    "exact_weight_grad",
+)
+
+
+class Adopted(RMSNorm):
+    _original: type[nn.Module]
+    _original_forward: Callable[..., Any]
+    _input_names: tuple[str, ...]
+    _probed_settings: list[Any] | None = None  # None where the original must never serve
+
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        name for name, member in vars(RMSNorm).items() if isinstance(member, property)
+    ]
+
+    # Distributed checkpointing asks the class whether there is an `_extra_state` key.
+    get_extra_state = nn.Module.get_extra_state
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Builds the original and replaces it: models make norms with `type(norm)(...)`."""
+        from pytriton_ops.nn.replace.model import replace_if_suitable
+
+        kind: type = type(self)
+        self.__class__ = self._original  # type: ignore[assignment]
+        type(self).__init__(self, *args, **kwargs)
+        replace_if_suitable(self)
+        if issubclass(kind, type(self)) and isinstance(self, Adopted):
+            self.__class__ = kind  # it may be a subclass
+
+    @staticmethod
+    def kernel_condition(_module: nn.Module) -> bool:
+        """Keeps transformers from binding a Hub layer's forward at each `train()` and `eval()`."""
+        return False
+
+    def _serve(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if named:
+            inputs = self._in_order(inputs, named)
+        if (is_compiling() or torch_private.is_jit_tracing()) and self._is_left_to_tracer():
+            return self._original_forward(*inputs)
+        try:
+            return RMSNorm.forward(self, *inputs)
+        except Refusal:
+            raise
+        except (TypeError, ValueError) as error:
+            return self._serve_what_was_refused(inputs, error)
+
+    def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        if "input" in named and not inputs:  # our own name for it
+            named = dict(named)
+            inputs = (named.pop("input"),)
+        names = self._input_names[len(inputs) :][: len(named)]
+        if set(names) != set(named):
+            raise TypeError(
+                f"forward was given {list(named)}; expected ({', '.join(self._input_names)})"
+            )
+        return *inputs, *[named[name] for name in names]
+
+    def _original_can_serve(self) -> bool:
+        return self._probed_settings == [getattr(self, name) for name in PROBED_SETTINGS]
+
+    def _is_left_to_tracer(self) -> bool:
+        """A compiler fuses the original's operators with their neighbours, which it cannot do
+        with a kernel. And a saved graph of them opens where this package is not installed."""
+        if self.backend is not None or _environment_names_a_backend():
+            return False
+        if not self._original_can_serve():
+            return False
+        if not is_compiling():
+            self._step_down((), "a saved torch.jit.trace of its kernels would need this package")
+        return True
+
+    def _serve_what_was_refused(self, inputs: tuple[Any, ...], error: Exception) -> Any:
+        """Such as FX's proxies, complex numbers, or a shape that broadcasts with the weight."""
+        proxies = [each for each in inputs if isinstance(each, fx.Proxy)]
+        if proxies and (path := self._path_as_leaf(proxies[0].tracer)):
+            return proxies[0].tracer.create_proxy("call_module", path, inputs, {})
+        if not self._original_can_serve():
+            raise error
+        try:
+            result = self._original_forward(*inputs)
+        except Exception:
+            raise error from None
+        obstacle = "FX traces through a norm that has hooks or is the root"
+        self._step_down(inputs, obstacle if proxies else "its kernels do not take such input")
+        return result
+
+    def _path_as_leaf(self, tracer: Any) -> str | None:
+        """FX has already recorded the hooks and wrappers, which a leaf would run again."""
+        if torch_private.has_hooks(self) or "forward" in vars(self):
+            return None
+        return tracer.path_of_module(self)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        if not self._original_can_serve():
+            raise RuntimeError(
+                f"{self!r} cannot be scripted; expected the settings that replace_rmsnorm found"
+            )
+        self._step_down((), "TorchScript cannot compile the calls of its kernels")
+        return self
+
+    def _step_down(self, inputs: tuple[Any, ...], obstacle: str) -> None:
+        tensors = [
+            each for each in (*inputs, self._parameters.get("weight")) if isinstance(each, Tensor)
+        ]
+        step_down(self.backend, tensors[0].device if tensors else torch.device("cpu"), obstacle)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Pickle cannot find a class that was made at run time by its name.
+        return _blank, (self._original,), self.__getstate__()
+
+
+@torch_private.run_while_tracing
+def _environment_names_a_backend() -> bool:
+    return bool(os.environ.get(BACKEND_VARIABLE))
+
+
+@functools.cache
+def adopted_class(original: Any) -> Any:
+    members = {
+        "__module__": original.__module__,  # FX keeps a class of torch's whole
+        "_original": original,
+        "_original_forward": original.forward,
+        "_input_names": forward_arguments(original),
+        "forward": _forward_like(original.forward),
+    }
+    if hasattr(original, "reset_parameters"):
+        members["reset_parameters"] = original.reset_parameters
+    # Frameworks choose how to initialise and shard a module by what its class's name contains.
+    return type(f"Fused{original.__name__}", (Adopted, original), members)
+
+
+def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Ours when it is called, and the original when it is read.
+
+    Export and sharding rules read its signature. TorchScript reads its source, and looks up the
+    names in that among the function's globals.
+    """
+
+    def forward(self: Adopted, *inputs: Any, **named: Any) -> Any:
+        return self._serve(inputs, named)
+
+    twin = FunctionType(forward.__code__.replace(), inspect.unwrap(original).__globals__)
+    return functools.update_wrapper(twin, original, ("__doc__", "__annotations__"), ())
+
+
+def _blank(original: type) -> nn.Module:
+    return object.__new__(adopted_class(original))

@@ -1,0 +1,58 @@
+"""The forwards that other libraries bind to a module in place of its class's.
+
+Liger and the Hub's `kernels` bind a kernel's. Accelerate binds a wrapper, which calls the forward
+that it found through another attribute.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from pytriton_ops.nn.replace.convention import Unsuitable
+
+Forward = Callable[..., Any]
+
+# What those libraries leave beside a forward: the Hub's record of it, and Liger's name for it.
+TRACES = ("_kernel_repo", "extra_repr", "_get_name")
+WRAPPING = ("forward", "_old_forward", "_hf_hook")  # these differ between modules that are alike
+
+
+def running_forward(module: nn.Module) -> Forward:
+    """The function that a call of the module reaches, behind any wrapper."""
+    bound = _bound_functions(module)
+    if "forward" not in vars(module):
+        return type(module).forward
+    for function in [bound["forward"]] if "forward" in bound else bound.values():
+        if function is type(module).forward or is_ligers(function) or _is_hubs(module, function):
+            return function
+    raise Unsuitable("its forward has been patched")
+
+
+def is_ligers(function: Forward) -> bool:
+    home = getattr(function, "__module__", None)
+    return home == "liger_kernel.transformers.rms_norm" and function.__name__ == "forward"
+
+
+def _is_hubs(module: nn.Module, function: Forward) -> bool:
+    """Such a layer stands for the class's own forward, so that is the one to probe."""
+    return "_kernel_repo" in vars(module) and function.__name__ == "forward"
+
+
+def rebind(module: nn.Module, old: Forward, new: Forward) -> None:
+    """Has calls reach `new` where they reached `old`, and leaves any wrapper around it."""
+    attributes = vars(module)
+    names = [name for name, function in _bound_functions(module).items() if function is old]
+    for name in names if "forward" in attributes else ["forward"]:
+        attributes[name] = new.__get__(module)
+    if _bound_functions(module).get("forward") is type(module).forward:
+        del attributes["forward"]
+
+
+def _bound_functions(module: nn.Module) -> dict[str, Forward]:
+    return {
+        name: value.__func__
+        for name, value in vars(module).items()
+        if inspect.ismethod(value) and value.__self__ is module
+    }
