@@ -50,14 +50,19 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Tensors>(module, "Tensors")
       .def(py::init<const py::object&, std::vector<py::type>, py::object>());
 
+  py::class_<DeviceFunctions>(module, "DeviceFunctions")
+      .def(py::init<py::object, py::object, py::object, py::object, py::object>(),
+           py::arg("current_device"), py::arg("current_stream"), py::arg("on_device"),
+           py::arg("allocate"), py::arg("free"));
   py::enum_<PreparedCall::Reading>(module, "Reading")
       .value("ADDRESS", PreparedCall::Reading::kAddress)
       .value("FLOAT", PreparedCall::Reading::kFloat)
       .value("INTEGER", PreparedCall::Reading::kInteger);
   py::class_<PreparedCall>(module, "PreparedCall")
-      .def(py::init<const Tensors&, int, size_t, py::object, py::object, py::object>(),
-           py::keep_alive<1, 2>())
+      .def(py::init<const Tensors&, const DeviceFunctions&, int, size_t>(), py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>())
       .def("add_host_step", &PreparedCall::add_host_step)
+      .def("add_workspace", &PreparedCall::add_workspace)
       .def("add_launch", &PreparedCall::add_launch)
       .def("set_results", &PreparedCall::set_results)
       .def_property_readonly("run", &bound<PreparedCall, &PreparedCall::run>);
@@ -74,6 +79,7 @@ PYBIND11_MODULE(_C, module) {
                     std::vector<py::object>, py::object>(),
            py::keep_alive<1, 2>())
       .def("clear", &CallCache::clear)
+      .def_property_readonly("run_if_plain", &bound<CallCache, &CallCache::run_if_plain>)
       .def_property_readonly("is_plain", &bound<CallCache, &CallCache::is_plain>)
       .def_property_readonly("run", &bound<CallCache, &CallCache::run>);
 }

@@ -138,6 +138,10 @@ py::object CallCache::run(PyObject* const* arguments, size_t count) {
   return call(function, arguments, count);
 }
 
+py::object CallCache::run_if_plain(PyObject* const* arguments, size_t count) {
+  return is_plain(arguments, count).ptr() == Py_True ? run(arguments, count) : py::none();
+}
+
 // Dropping an entry may run Python code, which must find the map whole.
 void CallCache::clear() { decltype(entries_)().swap(entries_); }
 

@@ -22,6 +22,8 @@ class CallCache {
   // Whether nothing is watching, and the kernels can take these tensors and numbers as they are.
   pybind11::object is_plain(PyObject* const* arguments, size_t count);
   pybind11::object run(PyObject* const* arguments, size_t count);
+  // None, with nothing done, unless the call is plain.
+  pybind11::object run_if_plain(PyObject* const* arguments, size_t count);
   void clear();
 
  private:

@@ -12,19 +12,45 @@ namespace {
 
 PyObject* launch_observer = nullptr;
 
+// Frees them when the call ends. torch's allocator reuses memory only in the order of its stream.
+class Workspaces {
+ public:
+  explicit Workspaces(const DeviceFunctions& device) : device_(device) {}
+  ~Workspaces() {
+    for (size_t i = 0; i < count_; ++i) {
+      Py_XDECREF(PyObject_CallOneArg(device_.free.ptr(), addresses_[i]));
+      if (PyErr_Occurred()) PyErr_WriteUnraisable(nullptr);
+      Py_DECREF(addresses_[i]);
+    }
+  }
+
+  PyObject* allocate(py::handle bytes, py::handle stream) {
+    PyObject* const arguments[] = {bytes.ptr(), stream.ptr()};
+    PyObject* const address = call(device_.allocate, arguments, 2).release().ptr();
+    return addresses_[count_++] = address;
+  }
+
+ private:
+  const DeviceFunctions& device_;
+  PyObject* addresses_[PreparedCall::kMaxSlots];
+  size_t count_ = 0;
+};
+
 }  // namespace
 
-PreparedCall::PreparedCall(const Tensors& tensors, int device_index, size_t argument_count,
-                           py::object current_device, py::object current_stream,
-                           py::object on_device)
+PreparedCall::PreparedCall(const Tensors& tensors, const DeviceFunctions& device, int device_index,
+                           size_t argument_count)
     : tensors_(tensors),
+      device_(device),
       device_index_(device_index),
       argument_count_(argument_count),
-      slot_count_(argument_count),
-      current_device_(std::move(current_device)),
-      current_stream_(std::move(current_stream)),
-      on_device_(std::move(on_device)) {
-  if (slot_count_ > kMaxSlots) throw std::length_error("too many arguments");
+      slot_count_(0) {
+  while (slot_count_ < argument_count) add_slot();
+}
+
+void PreparedCall::add_slot() {
+  if (slot_count_ == kMaxSlots) throw std::length_error("too many values in one plan");
+  ++slot_count_;
 }
 
 void PreparedCall::check_slot(size_t slot) const {
@@ -33,11 +59,14 @@ void PreparedCall::check_slot(size_t slot) const {
 
 void PreparedCall::add_host_step(py::object function, std::vector<size_t> slots) {
   for (const size_t slot : slots) check_slot(slot);
-  if (slot_count_ == kMaxSlots || slots.size() > kMaxSlots) {
-    throw std::length_error("too many values in one plan");
-  }
+  if (slots.size() > kMaxSlots) throw std::length_error("too many arguments for a host step");
+  add_slot();
   steps_.push_back(HostStep{std::move(function), std::move(slots)});
-  ++slot_count_;
+}
+
+void PreparedCall::add_workspace(size_t bytes) {
+  add_slot();
+  steps_.push_back(Workspace{bytes});
 }
 
 void PreparedCall::add_launch(Launcher launcher, std::vector<uint64_t> words,
@@ -63,9 +92,9 @@ void PreparedCall::observe_launches(py::object observer) {
 }
 
 uint64_t PreparedCall::read(PyObject* value, Reading reading) const {
-  if (reading == Reading::kAddress) return tensors_.address_of(value);
+  if (reading == Reading::kAddress && !PyLong_Check(value)) return tensors_.address_of(value);
   uint64_t word = 0;
-  if (reading == Reading::kInteger) {
+  if (reading != Reading::kFloat) {
     word = PyLong_AsLongLong(value);
   } else {
     const float number = PyFloat_AsDouble(value);
@@ -88,16 +117,17 @@ void PreparedCall::launch(const LaunchStep& step, PyObject* const* slots, Stream
 
 py::object PreparedCall::run(PyObject* const* arguments, size_t count) {
   if (count != argument_count_) throw std::invalid_argument("wrong number of arguments");
-  if (!call(current_device_).equal(device_index_)) {  // where torch would allocate
+  if (!call(device_.current_device).equal(device_index_)) {  // where torch would allocate
     py::tuple given(count);
     for (size_t i = 0; i < count; ++i) given[i] = py::handle(arguments[i]);
-    return on_device_(device_index_, py::cast(this).attr("run"), *given);
+    return device_.on_device(device_index_, py::cast(this).attr("run"), *given);
   }
   PyObject* const index = device_index_.ptr();
-  const auto stream = static_cast<Stream>(PyLong_AsVoidPtr(call(current_stream_, &index, 1).ptr()));
+  const py::object stream = call(device_.current_stream, &index, 1);
 
   PyObject* slots[kMaxSlots];
   py::object owned[kMaxSlots];
+  Workspaces workspaces(device_);
   std::copy_n(arguments, count, slots);
   for (const auto& step : steps_) {
     if (const auto* host = std::get_if<HostStep>(&step)) {
@@ -106,8 +136,10 @@ py::object PreparedCall::run(PyObject* const* arguments, size_t count) {
       owned[count] = call(host->function, given, host->slots.size());
       slots[count] = owned[count].ptr();
       ++count;
+    } else if (const auto* workspace = std::get_if<Workspace>(&step)) {
+      slots[count++] = workspaces.allocate(workspace->bytes, stream);
     } else {
-      launch(std::get<LaunchStep>(step), slots, stream);
+      launch(std::get<LaunchStep>(step), slots, Stream(PyLong_AsVoidPtr(stream.ptr())));
     }
   }
 

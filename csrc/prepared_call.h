@@ -9,21 +9,30 @@
 
 namespace pytriton_ops {
 
+struct DeviceFunctions {
+  pybind11::object current_device;
+  pybind11::object current_stream;  // (device index)
+  pybind11::object on_device;       // (device index, function, *arguments)
+  pybind11::object allocate;        // (bytes, stream), which gives an address
+  pybind11::object free;            // (address)
+};
+
 // A plan's allocations, launches and collectives, run in one call from Python.
 //
-// Steps find their values in slots. The call's arguments fill the first, and each host step adds
-// one.
+// Steps find their values in slots. The call's arguments fill the first, and each host step or
+// workspace adds one.
 class PreparedCall {
  public:
+  static constexpr size_t kMaxSlots = 64;
   enum class Reading { kAddress, kFloat, kInteger };
   using Read = std::tuple<size_t, size_t, Reading>;  // into this word, from this slot
 
-  // `on_device(device_index, function, *arguments)` calls a function with that device current.
-  PreparedCall(const Tensors& tensors, int device_index, size_t argument_count,
-               pybind11::object current_device, pybind11::object current_stream,
-               pybind11::object on_device);
+  PreparedCall(const Tensors& tensors, const DeviceFunctions& device, int device_index,
+               size_t argument_count);
 
   void add_host_step(pybind11::object function, std::vector<size_t> slots);
+  // Memory for this call alone. It costs the host half of what a tensor does.
+  void add_workspace(size_t bytes);
   void add_launch(Launcher launcher, std::vector<uint64_t> words, std::vector<Read> reads);
   void set_results(std::vector<std::optional<size_t>> slots);
 
@@ -34,11 +43,12 @@ class PreparedCall {
   static void observe_launches(pybind11::object observer);
 
  private:
-  static constexpr size_t kMaxSlots = 64;
-
   struct HostStep {
     pybind11::object function;
     std::vector<size_t> slots;
+  };
+  struct Workspace {
+    pybind11::int_ bytes;
   };
   struct LaunchStep {
     Launcher launcher;
@@ -46,15 +56,16 @@ class PreparedCall {
     std::vector<Read> reads;
   };
 
+  void add_slot();
   void check_slot(size_t slot) const;
   uint64_t read(PyObject* value, Reading reading) const;
   void launch(const LaunchStep& step, PyObject* const* slots, Stream stream) const;
 
   const Tensors& tensors_;
+  const DeviceFunctions& device_;
   pybind11::int_ device_index_;
   size_t argument_count_, slot_count_;
-  pybind11::object current_device_, current_stream_, on_device_;
-  std::vector<std::variant<HostStep, LaunchStep>> steps_;
+  std::vector<std::variant<HostStep, Workspace, LaunchStep>> steps_;
   std::vector<std::optional<size_t>> results_;
 };
 

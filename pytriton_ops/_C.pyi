@@ -37,17 +37,21 @@ class Reading(Enum):
     FLOAT = 1
     INTEGER = 2
 
-class PreparedCall:
+class DeviceFunctions:
     def __init__(
         self,
-        tensors: Tensors,
-        device_index: int,
-        argument_count: int,
         current_device: _Function,
         current_stream: _Function,
         on_device: _Function,
-        /,
+        allocate: _Function,
+        free: _Function,
     ) -> None: ...
+
+class PreparedCall:
+    def __init__(
+        self, tensors: Tensors, device: DeviceFunctions, device_index: int, argument_count: int, /
+    ) -> None: ...
+    def add_workspace(self, bytes: int, /) -> None: ...
     def add_host_step(self, function: _Function, slots: Sequence[int], /) -> None: ...
     def add_launch(
         self, launcher: Launcher, words: Sequence[int], reads: Sequence[tuple[int, int, Reading]], /
@@ -73,5 +77,6 @@ class CallCache:
         /,
     ) -> None: ...
     def clear(self) -> None: ...
+    def run_if_plain(self, *arguments: object) -> tuple[Any, ...] | None: ...
     def is_plain(self, *arguments: object) -> bool: ...
     def run(self, *arguments: object) -> tuple[Any, ...]: ...

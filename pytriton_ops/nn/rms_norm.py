@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.nn import te_arguments
 from pytriton_ops.nn.exact_grads import exact_sum_of
@@ -48,6 +49,7 @@ class RMSNorm(nn.Module):
     """
 
     weight: Any  # a Parameter, or None
+    _last_options: Options | None = None  # until an attribute changes; building them takes time
 
     # For modules that were pickled without these.
     group_size: int | None = None
@@ -133,19 +135,32 @@ class RMSNorm(nn.Module):
         return self._normalize(input, weight)
 
     def _normalize(self, x: Tensor, weight: Tensor | None) -> Any:
+        out_dtype = OUTPUT_DTYPES[self.output_dtype](x, weight)
+        options = None if is_dynamo_compiling() else self._last_options
+        if options is None or options.out_dtype is not out_dtype:
+            options = self._options(out_dtype)
+        has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
+        sink = self._gradient_sink(weight) if has_sink else None
+        return normalize(x, None, weight, sink, self.eps, options, self.returns_residual)
+
+    def _options(self, out_dtype: torch.dtype) -> Options:
         options = Options(
             zero_centered_gamma=self.zero_centered_gamma,
             round_before_weight=self.round_before_weight,
-            out_dtype=OUTPUT_DTYPES[self.output_dtype](x, weight),
+            out_dtype=out_dtype,
             # The forward's blocks are short-lived, so they hold no SM back from communication.
             sm_margin=self._sm_margins["backward"],
             backend=self.backend,
             rounding=self.rounding,
             group_size=self.group_size,
         )
-        has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
-        sink = self._gradient_sink(weight) if has_sink else None
-        return normalize(x, None, weight, sink, self.eps, options, self.returns_residual)
+        if not torch.compiler.is_compiling():
+            self.__dict__["_last_options"] = options
+        return options
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__dict__.pop("_last_options", None)
+        super().__setattr__(name, value)
 
     def _gradient_sink(self, weight: Tensor | None) -> GradientSink | None:
         if weight is None or not weight.requires_grad:
@@ -249,7 +264,9 @@ class RMSNorm(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_weight_flag": self._sequence_parallel_flag()}
+        state = {**super().__getstate__(), "_weight_flag": self._sequence_parallel_flag()}
+        state.pop("_last_options", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -280,7 +297,7 @@ class RMSNorm(nn.Module):
 
     def fast_setattr(self, name: str, value: Any) -> None:
         """Sets an attribute that is no parameter, buffer or module."""
-        self.__dict__[name] = value
+        self.__dict__.update({name: value}, _last_options=None)
 
     def reset_rms_norm_parameters(self) -> None:
         te_arguments.warn_deprecated("reset_rms_norm_parameters", "reset_parameters")

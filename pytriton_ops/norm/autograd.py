@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.norm import operators
 from pytriton_ops.norm.gradient_sink import GradientSink, Into
@@ -18,6 +20,7 @@ from pytriton_ops.runtime.operator import Results
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # x, the residual or gate, weight
 
 _wanted = cache(Wanted)  # finding a record is several times faster than building one
+_run_backward_if_plain = operators.backward.run_if_plain
 
 
 class RMSNormFunction(torch.autograd.Function):
@@ -47,7 +50,34 @@ class RMSNormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None) -> Any:
-        return *_gradients(ctx, dy, dsum), None
+        into, options, x_dtype, residual_dtype = ctx.settings
+        wants = ctx.needs_input_grad
+        if not backward_pass.wants_everything():
+            wants = _wanted_in_this_pass(ctx, residual_dtype is not None, into)
+        if dy is None:  # autograd casts each gradient to its input's dtype
+            return tuple(dsum if wants[i] and i < 2 else None for i in range(len(wants)))
+
+        wanted, in_order_of_inputs = _demand(wants, x_dtype, residual_dtype)
+        add = None if wanted.dx_dtype is None else dsum
+        x, weight, rstd = ctx.saved_tensors
+        if goes_higher := torch.is_grad_enabled():
+            rstd = _RstdOf.apply(x, rstd)
+        buffer = None
+        if into is not None and wanted.dweight:
+            buffer = into.destination() if isinstance(into, GradientSink) else into
+
+        if buffer is None:
+            arguments = dy, x, rstd, weight, add, wanted, 0.0, options
+            is_usual = not (goes_higher or is_dynamo_compiling())
+            results = (is_usual and _run_backward_if_plain(*arguments)) or operators.backward(
+                *arguments
+            )
+        else:
+            dxs = operators.backward_into(dy, x, rstd, weight, add, buffer, wanted, 0.0, options)[
+                :2
+            ]
+            results = *dxs, _placeholder(into, weight)
+        return in_order_of_inputs((*results, None))
 
     @staticmethod
     def returns_sum(settings: tuple[Any, ...]) -> bool:
@@ -69,7 +99,7 @@ class _OperatorFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, _drstd: None, dsum: Tensor | None) -> Any:
-        return *_gradients(ctx, dy, dsum), *[None] * (len(ctx.needs_input_grad) - 3)
+        return RMSNormFunction.backward(ctx, dy, dsum)
 
 
 class GatedRMSNormFunction(torch.autograd.Function):
@@ -133,46 +163,28 @@ def _save(
     ctx.settings = into, options, x.dtype, None if residual is None else residual.dtype
 
 
-def _gradients(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> Gradients:
-    into, options, x_dtype, residual_dtype = ctx.settings
-    wants_x, wants_residual, wants_weight = (
-        ctx.needs_input_grad[:3]
-        if backward_pass.wants_everything()
-        else _wanted_in_this_pass(ctx, residual_dtype is not None, into)
-    )
-    if dy is None:
-        # Autograd casts each gradient to its input's dtype.
-        return dsum if wants_x else None, dsum if wants_residual else None, None
-
+@cache
+def _demand(
+    wants: tuple[bool, ...], x_dtype: torch.dtype, residual_dtype: torch.dtype | None
+) -> tuple[Wanted, Callable[[Results], Any]]:
+    """What to compute for these inputs, and how to deal out (dx, second dx, dweight, None)."""
+    wants_x, wants_residual, wants_weight, *others = wants
     dx_dtype = x_dtype if wants_x else residual_dtype if wants_residual else None
     second_dtype = residual_dtype if wants_residual and residual_dtype != dx_dtype else None
-    wanted = _wanted(dx_dtype, second_dtype, wants_weight)
-    add = None if dx_dtype is None else dsum
-    x, weight, rstd = ctx.saved_tensors
-    if torch.is_grad_enabled():
-        rstd = _RstdOf.apply(x, rstd)
-
-    buffer = None
-    if into is not None and wants_weight:
-        buffer = into.destination() if isinstance(into, GradientSink) else into
-    if buffer is None:
-        dx, second_dx, dweight = operators.backward(dy, x, rstd, weight, add, wanted, 0.0, options)
-    else:
-        dx, second_dx, _ = operators.backward_into(
-            dy, x, rstd, weight, add, buffer, wanted, 0.0, options
-        )
-        dweight = _placeholder(into, weight)
-    return (
-        dx if wants_x else None,
-        None if not wants_residual else dx if second_dtype is None else second_dx,
-        dweight if wants_weight else None,
+    dx, second_dx, dweight, none = range(4)
+    sources = (
+        dx if wants_x else none,
+        none if not wants_residual else dx if second_dtype is None else second_dx,
+        dweight if wants_weight else none,
+        *[none] * len(others),
     )
+    return Wanted(dx_dtype, second_dtype, wants_weight), itemgetter(*sources)
 
 
 def _gated_gradients(ctx: Any, dy: Tensor) -> Gradients:
     into, gating, options = ctx.settings
-    wants_x, wants_gate, wants_weight = (
-        ctx.needs_input_grad[:3]
+    wants_x, wants_gate, wants_weight, *_ = (
+        ctx.needs_input_grad
         if backward_pass.wants_everything()
         else _wanted_in_this_pass(ctx, True, into)
     )
@@ -194,8 +206,8 @@ def _gated_gradients(ctx: Any, dy: Tensor) -> Gradients:
     return dx if wants_x else None, dgate if wants_gate else None, dweight if wants_weight else None
 
 
-def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool, bool, bool]:
-    needs_x, needs_residual, needs_weight = ctx.needs_input_grad[:3]
+def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool, ...]:
+    needs_x, needs_residual, needs_weight, *others = ctx.needs_input_grad
     edges = ctx.next_functions  # an argument that is None has no edge
     # A gradient computed in vain is dropped, but one added to a buffer would stay.
     wants_weight = backward_pass.may_want_weight if into is None else backward_pass.wants
@@ -203,6 +215,7 @@ def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool
         needs_x and backward_pass.wants(edges[0][0]),
         needs_residual and backward_pass.wants(edges[1][0]),
         needs_weight and wants_weight(edges[1 + has_residual][0]),
+        *others,
     )
 
 

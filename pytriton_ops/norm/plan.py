@@ -83,7 +83,7 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
         return
 
     blocks = min(tiled.tiles(problem.rows), device.sm_count - problem.options.sm_margin)
-    partials = _fresh(partials=plan.floats(blocks, problem.hidden))
+    partials = _fresh(partials=plan.workspace(blocks, problem.hidden))
     launch(tiled, blocks, **partials)
     plan.launch(
         tiling.finish(problem),

@@ -13,9 +13,22 @@ from pytriton_ops import _C
 from pytriton_ops.runtime import cuda, torch_private, triton
 from pytriton_ops.runtime.device import describe_device
 from pytriton_ops.runtime.kernel import Binary, Multiple, Scalar, Variant
-from pytriton_ops.runtime.plan import HostStep, Launch, Plan
+from pytriton_ops.runtime.plan import HostStep, Launch, Plan, Workspace
 from pytriton_ops.runtime.problem import Integer, Number, TensorInfo
 
+
+def _on_device(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch.cuda.device(index):
+        return function(*arguments)
+
+
+_DEVICE = _C.DeviceFunctions(
+    current_device=torch_private.current_device,
+    current_stream=torch_private.current_stream,
+    on_device=_on_device,
+    allocate=torch_private.allocate_on_current_gpu,
+    free=torch_private.free_on_gpu,
+)
 TENSORS = _C.Tensors(torch_private.dlpack_api, [Tensor, torch.nn.Parameter], Tensor.is_neg)
 
 _READINGS = {TensorInfo: _C.Reading.ADDRESS, Number: _C.Reading.FLOAT, Integer: _C.Reading.INTEGER}
@@ -29,6 +42,8 @@ def prepare(
     for step in plan.steps:
         if isinstance(step, Launch):
             prepared.add_launch(step)
+        elif isinstance(step, Workspace):
+            prepared.add_workspace(step)
         else:
             prepared.add_host_step(step)
     prepared.call.set_results([info and prepared.slot_of(info.name) for info in results])
@@ -50,14 +65,7 @@ class _Builder:
     def __init__(self, device_index: int, argument_names: Sequence[str]) -> None:
         self._device_index = device_index
         self._slots = list(argument_names)
-        self.call = _C.PreparedCall(
-            TENSORS,
-            device_index,
-            len(argument_names),
-            torch_private.current_device,
-            torch_private.current_stream,
-            _on_device,
-        )
+        self.call = _C.PreparedCall(TENSORS, _DEVICE, device_index, len(argument_names))
 
     def slot_of(self, name: str) -> int:
         if name not in self._slots:  # an item of a list, such as "losses[1]"
@@ -68,6 +76,10 @@ class _Builder:
     def add_host_step(self, step: HostStep) -> None:
         self.call.add_host_step(step.function, [self.slot_of(name) for name in step.inputs])
         self._slots.append(step.result)
+
+    def add_workspace(self, workspace: Workspace) -> None:
+        self.call.add_workspace(workspace.bytes)
+        self._slots.append(workspace.name)
 
     def add_launch(self, launch: Launch) -> None:
         kernel, binary = load(launch.kernel, self._device_index)
@@ -91,8 +103,3 @@ def _members(launch: Launch, parameter: tuple[str, int | None] | None) -> list[S
         return [0]
     members = argument if isinstance(argument, list) else [argument]
     return members if parameter[1] is None else [members[parameter[1]]]
-
-
-def _on_device(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    with torch.cuda.device(index):
-        return function(*arguments)

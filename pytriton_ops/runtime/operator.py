@@ -71,7 +71,7 @@ class Operator:
             launch.TENSORS, kinds, BACKEND_VARIABLE, watchers.WATCHERS, self._prepare
         )
         _CACHES.append(cache)
-        self.is_plain, self.run = cache.is_plain, cache.run
+        self.is_plain, self.run, self.run_if_plain = cache.is_plain, cache.run, cache.run_if_plain
 
         schema = self.signature.schema(results, self._mutates)
         _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -95,8 +95,12 @@ class Operator:
         return function
 
     def __call__(self, *arguments: Any) -> Results:
-        if not is_dynamo_compiling() and self.is_plain(*arguments):
-            return self._direct(*arguments) if torch.is_grad_enabled() else self.run(*arguments)
+        if not is_dynamo_compiling():
+            if not torch.is_grad_enabled():
+                if results := self.run_if_plain(*arguments):
+                    return results
+            elif self.is_plain(*arguments):
+                return self._direct(*arguments)
         self.signature.check_types(arguments)
         if obstacle := watchers.transform_obstacle():
             return self.in_plain_operators(arguments, obstacle)

@@ -1,5 +1,6 @@
 """A plan lists a call's allocations, launches and collectives. Making one runs nothing."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
@@ -45,11 +46,16 @@ class HostStep(NamedTuple):
     result: str
 
 
+class Workspace(NamedTuple):
+    bytes: int
+    name: str
+
+
 class Plan:
     def __init__(self, device: Device, language: Language) -> None:
         self.device = device
         self.language = language
-        self.steps: list[Launch | HostStep] = []
+        self.steps: list[Launch | HostStep | Workspace] = []
 
     @property
     def launches(self) -> list[Launch]:
@@ -89,8 +95,16 @@ class Plan:
 
     def computed(self, like: Like, function: Callable[..., Tensor], *inputs: Value) -> TensorInfo:
         """A host step that gives a contiguous, aligned tensor."""
+        return self._fresh(like, self.on_host(function, *inputs))
+
+    def workspace(self, *shape: int, dtype: torch.dtype = torch.float32) -> TensorInfo:
+        """Uninitialised memory for kernels alone. It is no tensor, so no host step can take it."""
+        name = f"#{len(self.steps)}"
+        self.steps.append(Workspace(max(1, math.prod(shape)) * dtype.itemsize, name))
+        return self._fresh(Like(shape, dtype), name)
+
+    def _fresh(self, like: Like, name: str) -> TensorInfo:
         device = torch.device("cuda", self.device.index)
-        name = self.on_host(function, *inputs)
         return TensorInfo(like.shape, dense_strides(like.shape), like.dtype, device, 0, name)
 
     @overload

@@ -47,6 +47,13 @@ current_stream = _find(
     "torch:_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 empty_on_current_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda", _empty_on_gpu)
+allocate_on_current_gpu = _find(
+    "torch:_C._cuda_cudaCachingAllocator_raw_alloc",
+    lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
+)
+free_on_gpu = _find(
+    "torch:_C._cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
+)
 any_autocast_may_be_on = _find("torch:_C._is_any_autocast_enabled", lambda: True)
 zero_each = _find("torch:_foreach_zero_", _zero_each)
 

@@ -107,7 +107,7 @@ def _constant(name: str, variant: Variant) -> Any:
         return constants[name.lower()]
     import triton.language as tl
 
-    return namedtuple("Config", constants)(*map(tl.constexpr, constants.values()))  # type: ignore[misc]
+    return namedtuple("Config", constants)(*map(tl.constexpr, constants.values()))
 
 
 def _type_name(given: Declared) -> str:

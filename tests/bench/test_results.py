@@ -78,8 +78,10 @@ def test_verdicts():
     assert not verdict(results, "share of copy", "triton").met
     assert verdict(results, "time over the best peer") == (pytest.approx(70 / 80), LARGE, True)
     assert verdict(results, "over a copy") == (pytest.approx(48 / 46), LARGE, False)
-    assert verdict(results, "over torch's").figure == pytest.approx(1.5)
-    assert verdict(results, "over Liger's", "triton") is None
+    assert verdict(results, "the norm, both passes, over that of torch").figure == pytest.approx(
+        1.5
+    )
+    assert verdict(results, "over that of Liger's", "triton") is None
     results.machine["device"] = "NVIDIA A100"
     assert verdict(results, "share of copy") is None
 

@@ -174,3 +174,13 @@ def test_compiles_into_one_graph_and_follows_autocast(options):
             assert norm_launches(seen) == (1, 1)
             for actual, expected in zip(found, results(norm), strict=True):
                 assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("change", [setattr, RMSNorm.fast_setattr])
+def test_an_attribute_that_changes_between_calls_takes_effect(change):
+    norm, x = RMSNorm(4, eps=0.0), torch.full((1, 4), 3.0, device="cuda")
+    assert norm(x).round().tolist() == [[1] * 4]
+    change(norm, "zero_centered_gamma", True)
+    assert norm(x).round().tolist() == [[2] * 4]
+    with torch.autocast("cuda", torch.bfloat16):
+        assert norm(x).dtype == torch.bfloat16

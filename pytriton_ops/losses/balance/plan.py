@@ -18,7 +18,7 @@ from pytriton_ops.runtime.problem import Number, TensorInfo
 def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
     probs, loss = problem.probs, plan.new(*problem.results())
     vector, parts = _vector_and_blocks(probs, plan)
-    sums = plan.floats(parts)
+    sums = plan.workspace(parts)
     plan.launch(
         _kernel("balance_sum", problem, probs.dtype, vector),
         (parts,),

@@ -32,7 +32,7 @@ def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
         "documents": problem.cu_seqlens.shape[0] - 1 if problem.cu_seqlens else 0,
         "depth": problem.depth,
         "counts": counts,
-        "malformed": plan.new(Like((1,), torch.int32)),
+        "malformed": plan.workspace(1, dtype=torch.int32),
     }
     plan.launch(
         tiling.kernel("mtp_pack", mask=loss_mask.dtype, **types),
@@ -72,7 +72,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
         losses = [plan.computed(Like(problem.mask.shape, problem.dtype), torch.stack, whole)]
     loss, means = results = [plan.new(like) for like in problem.results()]
     parts = tiling.streaming_blocks(problem.tokens, plan.device)
-    sums = plan.floats(problem.depth, parts)
+    sums = plan.workspace(problem.depth, parts)
     plan.launch(
         tiling.kernel("mtp_sum", loss=problem.dtype, tensors=len(losses)),
         (parts, problem.depth),

@@ -73,11 +73,14 @@ def _over_the_batch(
     problem: ForwardProblem, plan: Plan, rows: _Rows, finish: dict[str, Any]
 ) -> TensorInfo:
     experts, parts = problem.experts, rows.blocks(problem.tokens, plan.device)
-    count_parts = plan.new(Like((parts, experts + 1), torch.int32))
+    if problem.group_name:
+        count_parts = plan.new(Like((parts, experts + 1), torch.int32))
+    else:
+        count_parts = plan.workspace(parts, experts + 1, dtype=torch.int32)
     sums: dict[str, Any] = {
-        "score_sums": plan.floats(parts, experts),
-        "square_sums": plan.floats(parts),
-        "ticket": plan.new(Like((1,), torch.int32)),
+        "score_sums": plan.workspace(parts, experts),
+        "square_sums": plan.workspace(parts),
+        "ticket": plan.workspace(1, dtype=torch.int32),
     }
     plan.launch(
         rows.kernel("router_tally", problem, not problem.z_coeff.is_zero),
@@ -99,7 +102,7 @@ def _over_the_batch(
         count_parts=count_parts,
         count_part_count=count_parts.shape[0],
         parts=parts,
-        shares=plan.floats(blocks),
+        shares=plan.workspace(blocks),
         counts=counts,
         **sums,
         **_running_counts(problem, plan),
@@ -145,7 +148,7 @@ def _over_sequences(
     if problem.group_name:
         plan.on_host(partial(all_reduce, group_name=problem.group_name), tally)
 
-    sums = plan.floats(2, parts)
+    sums = plan.workspace(2, parts)
     weigh = rows.kernel("sequence_weigh", problem, not problem.z_coeff.is_zero)
     plan.launch(weigh, (parts,), **batch, counts=tally, sums=sums)
     plan.launch(
