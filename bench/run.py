@@ -18,8 +18,8 @@ from bench.workers import Job, Outcome, Setting, run_jobs
 # So few rows that a GPU keeps up with the host, yet enough for the two-launch backward.
 HOST_CASE = Case("norm", (4096, HEAD_WIDTH))
 HOST_LOSS_CASES = (
-    Case("router", (512, 256), "fp32"),
-    Case("balance", (512, 256), "fp32"),
+    Case("router", (512, 256)),
+    Case("balance", (512, 256)),
     Case("mtp", (4096, 2), "fp32"),
 )
 FIRST_CALL_CASE = Case("norm", (2048, 4096))

@@ -8,7 +8,7 @@ from torch import Tensor
 from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.norm.gated import check_gating, normalize_gated
-from pytriton_ops.norm.problem import Activation, Gating, Options
+from pytriton_ops.norm.problem import Activation, Gating
 from pytriton_ops.runtime.checks import check_is_tensor
 
 
@@ -58,15 +58,7 @@ class GatedRMSNorm(RMSNorm):
         return self._normalize_gated(input, gate, weight)
 
     def _normalize_gated(self, x: Tensor, gate: Tensor, weight: Tensor | None) -> Tensor:
-        options = Options(
-            zero_centered_gamma=self.zero_centered_gamma,
-            round_before_weight=self.round_before_weight,
-            out_dtype=OUTPUT_DTYPES[self.output_dtype](x, weight),
-            sm_margin=self._sm_margins["backward"],
-            backend=self.backend,
-            rounding=self.rounding,
-            group_size=self.group_size,
-        )
+        options = self._options(OUTPUT_DTYPES[self.output_dtype](x, weight))
         has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
         sink = self._gradient_sink(weight) if has_sink else None
         gating = Gating(self.activation, self.gate_first)
