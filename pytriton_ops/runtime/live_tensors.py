@@ -10,8 +10,6 @@ has the tag `RUNS_ON_EVERY_CALL`: Inductor runs it between two CUDA graphs, and 
 backend does not capture its region.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -34,20 +32,17 @@ def pin_address(tensor: Tensor) -> None:
         torch_private.mark_input_static(tensor)
 
 
-def keep_by_reference(tensor: Tensor, operator: Any = None) -> None:
+def keep_by_reference(tensor: Tensor) -> bool:
     """Makes a compiled forward save the tensor itself, and lets others change it meanwhile.
 
-    Call it in the set-up of an operator's derivative. Name the `operator` if its forward takes the
-    tensor only to hand it to the derivative, and would as soon take None.
+    Call it in the forward of an operator's derivative. It returns whether the backward is being
+    traced too. The forward operator is then best not given the tensor, since a CUDA graph that
+    holds that operator would take a copy of a misaligned one.
     """
-    if not torch_private.is_tracing():
-        return
+    if not torch_private.is_tracing_both_passes():
+        return False
+    # This is the mark that the compiler itself gives to tensors that are kept on `ctx`.
     for proxy in torch_private.proxies_of(tensor):
-        node = proxy.node
-        if not any("tangents" in each.name for each in node.graph.find_nodes(op="placeholder")):
-            continue  # the backward is not part of this trace
-        # This is the mark that the compiler itself gives to tensors that are kept on `ctx`.
-        node.meta["saved_tensor_with_no_vc_check"] = True
-        for user in [user for user in node.users if user.target is operator]:
-            user.args = tuple(None if argument is node else argument for argument in user.args)
-        _keep_address(tensor)
+        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+    _keep_address(tensor)
+    return True

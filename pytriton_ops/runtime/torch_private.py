@@ -102,6 +102,15 @@ def is_tracing() -> bool:
     )
 
 
+def is_tracing_both_passes() -> bool:
+    """Whether the compiler is recording a forward and its backward as one graph."""
+    mode = dispatch_mode_count() and torch._C._get_dispatch_mode(
+        torch._C._TorchDispatchModeKey.PROXY
+    )
+    inputs = mode.tracer.graph.find_nodes(op="placeholder") if mode else ()
+    return any(node.name.startswith("tangents") for node in inputs)
+
+
 def mark_input_static(tensor: Tensor) -> None:
     """`mark_static_address` from inside traced code, for the input that `tensor` is or views."""
     from torch._dynamo.comptime import comptime
