@@ -88,11 +88,10 @@ class RMSNormFunction(torch.autograd.Function):
 class _OperatorFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
-        x, residual, weight, into, _eps, options, _eps_tensor = arguments
-        y, rstd, summed = operators.forward(*arguments)
+        x, residual, weight, into, eps, options, eps_tensor = arguments
+        recorded = None if into is None or keep_by_reference(into) else into
+        y, rstd, summed = operators.forward(x, residual, weight, recorded, eps, options, eps_tensor)
         summed = summed if stores_sum(x, residual, options) else None
-        if into is not None:
-            keep_by_reference(into)
         ctx.mark_non_differentiable(rstd)
         _save(ctx, x, residual, weight, summed, rstd, into, options)
         return y, rstd, summed
@@ -129,9 +128,8 @@ class _GatedOperatorFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
         x, gate, weight, into, _eps, gating, options, _eps_tensor = arguments
-        y, rstd, _ = operators.gated_forward(*arguments)
-        if into is not None:
-            keep_by_reference(into)
+        recorded = None if into is None or keep_by_reference(into) else into
+        y, rstd, _ = operators.gated_forward(x, gate, weight, recorded, *arguments[4:])
         ctx.mark_non_differentiable(rstd)
         ctx.save_for_backward(x, gate, weight, rstd)
         ctx.set_materialize_grads(False)

@@ -14,6 +14,7 @@ from pytriton_ops.norm.problem import Options, Rounding, Wanted, check_eps, chec
 from pytriton_ops.runtime import torch_private, watchers
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_is_tensor, check_number
+from pytriton_ops.runtime.live_tensors import pin_address
 from pytriton_ops.runtime.symbolic import is_symbolic
 
 _apply_directly = torch_private.direct_apply(RMSNormFunction)
@@ -236,7 +237,7 @@ def _normalize_watched(
         if not watchers.is_tracing():
             settings = operators.forward, into, number, options, returns_sum
             return RMSNormFunction.apply(x, residual, weight, settings)
-        buffer = buffer_of(into)
+        buffer = pinned_buffer_of(into, weight)
         y, _, summed = operators.forward(x, residual, weight, buffer, number, options, eps_tensor)
     return (y, summed if stores_sum(x, residual, options) else x) if returns_sum else y
 
@@ -262,6 +263,14 @@ def refuse_into(into: Into, obstacle: str) -> None:
         raise RuntimeError(
             f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
         )
+
+
+def pinned_buffer_of(into: Into, weight: Tensor | None) -> Tensor | None:
+    """For a traced forward. Its backward tells by the weight whether a pass wants this gradient."""
+    if (buffer := buffer_of(into)) is not None:
+        pin_address(buffer)
+        pin_address(weight)
+    return buffer
 
 
 def buffer_of(into: Into) -> Tensor | None:

@@ -8,7 +8,13 @@ from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.norm import operators, subclasses
 from pytriton_ops.norm.autograd import GatedRMSNormFunction
-from pytriton_ops.norm.functional import buffer_of, checked_eps, normalize, options_for, refuse_into
+from pytriton_ops.norm.functional import (
+    checked_eps,
+    normalize,
+    options_for,
+    pinned_buffer_of,
+    refuse_into,
+)
 from pytriton_ops.norm.gradient_sink import GradientSink, Into
 from pytriton_ops.norm.problem import Activation, Gating, Options, Rounding
 from pytriton_ops.runtime import torch_private, watchers
@@ -119,5 +125,5 @@ def _normalize_watched(
     if not watchers.is_tracing():
         settings = operators.gated_forward, into, number, gating, options
         return GatedRMSNormFunction.apply(x, gate, weight, settings)
-    buffer = buffer_of(into)
+    buffer = pinned_buffer_of(into, weight)
     return operators.gated_forward(x, gate, weight, buffer, number, gating, options, eps_tensor)[0]

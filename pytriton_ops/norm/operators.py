@@ -5,6 +5,7 @@ from typing import Any
 from pytriton_ops.norm import plan, torch_backend
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem
 from pytriton_ops.runtime import backward_pass
+from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL
 from pytriton_ops.runtime.operator import Operator, Results
 
 _FORWARD: dict[str, Any] = {"results": 3, "plan": plan.forward, "plain": torch_backend.forward}
@@ -23,6 +24,7 @@ class _BackwardInto(Operator):
             BackwardProblem,
             without=without,
             mutates={"weight_grad_into": "Tensor(a!)"},
+            tags=[RUNS_ON_EVERY_CALL],
             **_BACKWARD,
         )
         self._weight_at = self.signature.parameters.index(self.signature.named("weight"))

@@ -101,3 +101,9 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         expected = " or ".join(repr(choice) for choice in choices)
         raise ValueError(f"{name} is {value!r}; expected {expected}")
+
+
+def check_is_writable(name: str, tensor: torch.Tensor) -> None:
+    """Torch resolves the bit for an operator that only reads, but fails an assertion here."""
+    if tensor.is_neg():
+        raise ValueError(f"{name} has its negative bit set; expected a tensor that can be added to")

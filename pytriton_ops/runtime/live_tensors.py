@@ -26,9 +26,9 @@ torch.library.register_fake(_NAME, lambda _tensor: None)
 _keep_address = torch.fx.node.has_side_effect(torch.ops.pytriton_ops.keep_address.default)
 
 
-def pin_address(tensor: Tensor) -> None:
+def pin_address(tensor: Tensor | None) -> None:
     """Call it in the public function, which is the part that Dynamo traces."""
-    if torch.compiler.is_dynamo_compiling():
+    if tensor is not None and torch.compiler.is_dynamo_compiling():
         torch_private.mark_input_static(tensor)
 
 
@@ -39,10 +39,20 @@ def keep_by_reference(tensor: Tensor) -> bool:
     traced too. The forward operator is then best not given the tensor, since a CUDA graph that
     holds that operator would take a copy of a misaligned one.
     """
-    if not torch_private.is_tracing_both_passes():
+    if not _is_tracing_both_passes():
         return False
     # This is the mark that the compiler itself gives to tensors that are kept on `ctx`.
     for proxy in torch_private.proxies_of(tensor):
         proxy.node.meta["saved_tensor_with_no_vc_check"] = True
     _keep_address(tensor)
     return True
+
+
+def _is_tracing_both_passes() -> bool:
+    if not torch_private.is_functionalizing():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    inputs = () if mode is None else mode.tracer.graph.find_nodes(op="placeholder")
+    return any(node.name.startswith("tangents") for node in inputs)

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from pytriton_ops import _C
 from pytriton_ops.runtime import launch, torch_private, watchers
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, choose_backend, step_down
+from pytriton_ops.runtime.checks import check_is_writable
 from pytriton_ops.runtime.device import describe_device
 from pytriton_ops.runtime.plan import Plan
 from pytriton_ops.runtime.problem import Problem, TensorInfo
@@ -42,6 +43,7 @@ class Operator:
         plain: Takes a problem, and its tensors and numbers by name. It computes the same in plain
             operators that autograd can differentiate.
         mutates: The schema's type for each tensor that is written, such as "Tensor(a!)".
+        tags: For the registered operator.
         labels, without: See `Signature`.
     """
 
@@ -54,6 +56,7 @@ class Operator:
         plan: Callable[[Any, Plan], Sequence[TensorInfo | None]],
         plain: Callable[..., Results],
         mutates: Mapping[str, str] | None = None,
+        tags: Sequence[torch.Tag] = (),
         labels: Mapping[str, str] | None = None,
         without: Collection[str] = (),
     ) -> None:
@@ -74,7 +77,7 @@ class Operator:
         self.is_plain, self.run, self.run_if_plain = cache.is_plain, cache.run, cache.run_if_plain
 
         schema = self.signature.schema(results, self._mutates)
-        _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
         _LIBRARY.impl(
             name, partial(self._as_kernel, self.on_real_tensors), "CompositeExplicitAutograd"
         )
@@ -104,13 +107,24 @@ class Operator:
         self.signature.check_types(arguments)
         if obstacle := watchers.transform_obstacle():
             return self.in_plain_operators(arguments, obstacle)
+        if not is_dynamo_compiling():
+            for name, tensor in self._written(arguments):
+                check_is_writable(name, tensor)
         results = self.registered(*self.signature.flattened(arguments))
         return (results,) if self._result_count == 1 else results
 
     def in_plain_operators(self, arguments: Sequence[Any], obstacle: str) -> Results:
+        for name, _ in self._written(arguments):
+            raise RuntimeError(f"{name} is given, but {obstacle}; expected None")
         problem = self.signature.problem(arguments)
         step_down(problem.requested_backend, problem.device, obstacle)
         return self._plain(problem, **self.signature.data(arguments))
+
+    def _written(self, arguments: Sequence[Any]) -> list[tuple[str, Tensor]]:
+        pairs = zip(self.signature.parameters, arguments, strict=True)
+        return [
+            (p.label, each) for p, each in pairs if p.name in self._mutates and each is not None
+        ]
 
     def without_writes(self, arguments: Sequence[Any]) -> list[Any]:
         pairs = zip(self.signature.parameters, arguments, strict=True)

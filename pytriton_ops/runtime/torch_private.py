@@ -92,23 +92,13 @@ def is_under_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0
 
 
-def is_tracing() -> bool:
-    """Whether operators are being recorded into a graph by anything but Dynamo."""
-    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
-        return True
-    keys = torch._C._TorchDispatchModeKey
-    return dispatch_mode_count() > 0 and any(
-        torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FUNCTIONAL)
-    )
+_mode_with_key = _find("torch:_C._get_dispatch_mode", lambda _key: None)
+_FUNCTIONAL = _find("torch:_C._TorchDispatchModeKey.FUNCTIONAL")
 
 
-def is_tracing_both_passes() -> bool:
-    """Whether the compiler is recording a forward and its backward as one graph."""
-    mode = dispatch_mode_count() and torch._C._get_dispatch_mode(
-        torch._C._TorchDispatchModeKey.PROXY
-    )
-    inputs = mode.tracer.graph.find_nodes(op="placeholder") if mode else ()
-    return any(node.name.startswith("tangents") for node in inputs)
+def is_functionalizing() -> bool:
+    """AOTAutograd runs a function this way once, with no tracer, before it traces it."""
+    return dispatch_mode_count() > 0 and _mode_with_key(_FUNCTIONAL) is not None
 
 
 def mark_input_static(tensor: Tensor) -> None:

@@ -30,6 +30,7 @@ def is_tracing() -> bool:
         torch.compiler.is_compiling()
         or torch_private.is_jit_tracing()
         or _is_tracing_above_autograd()
+        or torch_private.is_functionalizing()
     )
 
 

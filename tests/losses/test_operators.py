@@ -32,7 +32,8 @@ def test_opcheck(any_backend, transposed):
         steps.step(any_backend, inputs)
 
     assert {operator.name().removeprefix("pytriton_ops::") for operator, _ in seen.calls} == {
-        *("router_forward", "router_backward", "balance_forward", "balance_backward"),
+        *("router_forward", "router_forward_counting", "router_backward"),
+        *("balance_forward", "balance_backward"),
         *("mtp_targets", "mtp_forward", "mtp_backward"),
     }
     for operator, arguments in seen.calls:

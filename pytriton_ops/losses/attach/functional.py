@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pytriton_ops.losses.attach import eager, traced
 from pytriton_ops.losses.scale import LossScale
-from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime import torch_private, watchers
 from pytriton_ops.runtime.checks import FLOATS, check_number, check_scalar_tensor, check_tensor
 
 Output = TypeVar("Output")
@@ -58,7 +58,7 @@ def keep_in_graph(output: Output, tensors: Tensor | Iterable[Tensor]) -> Output:
 
 def _map_outputs(name: str, output: Output, run: Attach, trace: Attach, *arguments: Any) -> Output:
     """Replaces the tensors that need a gradient or, if none does, those that could have one."""
-    if torch_private.is_under_func_transform() or torch_private.is_under_forward_ad():
+    if watchers.transform_obstacle():
         raise RuntimeError(
             f"{name} acts on backward passes only, and was called under a torch.func transform or "
             "forward-mode AD; return the tensors from the function instead"
@@ -72,7 +72,7 @@ def _map_outputs(name: str, output: Output, run: Attach, trace: Attach, *argumen
             "expected a floating tensor, alone or in dicts, lists and tuples"
         )
     is_compiled = torch.compiler.is_dynamo_compiling()
-    is_recorded = torch.compiler.is_exporting() if is_compiled else torch_private.is_tracing()
+    is_recorded = torch.compiler.is_exporting() if is_compiled else watchers.is_tracing()
     if not is_recorded:  # a recorded program may be given other inputs that need gradients
         places = [place for place in places if leaves[place].requires_grad] or places
     chosen = [leaves[place] for place in places]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pytriton_ops.losses.indices import check_indices
-from pytriton_ops.losses.router.autograd import forward
+from pytriton_ops.losses.router.autograd import forward_for
 from pytriton_ops.losses.router.problem import ScoreFunction
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.groups import check_group, name_of
@@ -72,7 +72,7 @@ def router_losses(
         check_indices(sequence_ids, num_sequences, name="sequence_ids", valid=valid)
 
     scales_aux, scales_z = is_symbolic(aux_coeff), is_symbolic(z_coeff) and z_coeff != 0
-    aux, z, counts, _ = forward(
+    aux, z, counts, _ = forward_for(running_counts)(
         logits,
         valid,
         sequence_ids,
