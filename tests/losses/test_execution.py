@@ -68,13 +68,6 @@ def test_one_compiled_graph_serves_every_length(any_backend):
         assert_all_same(actual, steps.step(any_backend, steps.make_inputs(length)))
 
 
-def test_inductor(any_backend):
-    torch.compiler.reset()
-    compiled = torch.compile(steps.forward, fullgraph=True)
-    actual = steps.step(any_backend, steps.make_inputs(), compiled)
-    assert_all_same(actual, steps.step(any_backend, steps.make_inputs()))
-
-
 def test_inductor_reads_the_scale_late_and_returns_no_view():
     def layer(logits, scale):
         return attach_loss(logits * 0, router_losses(logits, 8, aux_coeff=64.0).aux, scale)

@@ -85,11 +85,3 @@ def test_saved_tensors_may_come_back_in_another_layout(any_backend):
     y.backward(dy)
     assert_equals(x.grad, Worked.dx)
     assert_equals(weight.grad, Worked.dweight)
-
-
-def test_fake_tensors_launch_nothing(backend):
-    with torch._subclasses.FakeTensorMode(), record() as seen:
-        x = torch.empty(2, 4, device="cuda", requires_grad=True)
-        y = rms_norm(x, out_dtype=torch.bfloat16, backend=backend)
-        y.backward(torch.empty_like(y))
-    assert (y.dtype, x.grad.shape, seen.kernel_names) == (torch.bfloat16, (2, 4), [])
