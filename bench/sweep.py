@@ -1,4 +1,7 @@
-"""Times each launch rule at half and at twice its value, and proposes the changes that pay."""
+"""Times each launch rule at other values, and proposes the changes that pay.
+
+A number is halved and doubled. A list of architectures gains or loses this GPU's.
+"""
 
 import argparse
 import dataclasses
@@ -14,9 +17,9 @@ from bench.cases import HEAD_WIDTH, Case
 from bench.options import add_runner_options, runner_of
 from bench.providers import OURS
 from bench.results import Figures
-from bench.run import Runner
+from bench.run import Runner, empty_results
 from bench.tables import table
-from bench.workers import Job, Outcome
+from bench.workers import Job, Outcome, RuleValue
 
 RULES_FILE = Path(__file__).parent.parent / "pytriton_ops" / "norm" / "rules.py"
 _WORTH_A_CHANGE = 0.02  # on average, and beyond the spread
@@ -28,17 +31,26 @@ class Probe(NamedTuple):
     case: Case
 
 
+def _forward(*shapes: tuple[int, int]) -> list[Probe]:
+    return [Probe("forward", Case("norm", shape)) for shape in shapes]
+
+
 def _backward(*shapes: tuple[int, int], operation: str = "norm") -> list[Probe]:
     return [Probe("backward", Case(operation, shape)) for shape in shapes]
 
 
 _LARGE = [(8192, 4096), (2048, 7168), (32768, HEAD_WIDTH)]
-_EVERY_KERNEL = [
-    *(Probe("forward", Case("norm", shape)) for shape in _LARGE),
-    *_backward(*_LARGE, (256, 4096)),
-]
+_EVERY_KERNEL = [*_forward(*_LARGE), *_backward(*_LARGE, (256, 4096))]
 # The passes that a rule can change. One that is not named here is tried on every kernel.
 _PROBES = {
+    "triton_forward_columns_per_thread": _forward((8192, 5120), (2048, 7168)),
+    "triton_backward_warps": _backward((8192, 4096), (2048, 5120)),
+    "persistent_block_threads": _backward((8192, 4096), (32768, HEAD_WIDTH)),
+    "finish_threads": _backward((2048, 4096), (32768, HEAD_WIDTH)),
+    "forward_bytes_in_flight": _forward((8192, 6656), (2048, 7168)),
+    "max_stages": _backward((8192, 2048), (32768, 64)),
+    "exact_warps": _backward((8192, 4096), operation="exact"),
+    "exact_stages": _backward((8192, 4096), operation="exact"),
     "bytes_in_flight": _backward(*_LARGE),
     "min_stages": _backward(*_LARGE),
     "one_launch_rows": _backward((192, 16384), (384, 16384)),
@@ -53,7 +65,7 @@ _PROBES = {
 
 class Trial(NamedTuple):
     rule: str
-    value: float
+    value: RuleValue
     ratios: dict[str, float]  # its time over the current rules', for each backend and probe
     noise: float  # the median spread of those times, as a share of them
     reason: str | None  # why some are missing
@@ -70,9 +82,10 @@ class Trial(NamedTuple):
         return gain > _WORTH_A_CHANGE + self.noise and worst <= 1 + _WORST_LOSS
 
 
-def sweep(runner: Runner, rules: Mapping[str, float], small: bool = False) -> list[Trial]:
+def sweep(runner: Runner, rules: Mapping[str, RuleValue], small: bool = False) -> list[Trial]:
     """One rule changes at a time. Each result is checked, since a rule may break a kernel."""
-    jobs: dict[tuple[str | None, float, str, Probe], Job] = {}
+    arch = int(empty_results(runner).machine["architecture"].removeprefix("sm_"))
+    jobs: dict[tuple[str | None, RuleValue, str, Probe], Job] = {}
     for rule, current in rules.items():
         for backend in OURS:
             for probe in _probes(rule, small):
@@ -80,8 +93,8 @@ def sweep(runner: Runner, rules: Mapping[str, float], small: bool = False) -> li
                 title = f"{backend}, {probe.which} {probe.case}"
                 job = Job(title, "timed.measure_one_pass", arguments, backend)
                 jobs.setdefault((None, 0, backend, probe), job)
-                for value in _candidates(current):
-                    change = f"{rule}={value:g}"
+                for value in candidates(current, arch):
+                    change = f"{rule}={_shown(value)}"
                     jobs[rule, value, backend, probe] = dataclasses.replace(
                         job, title=f"{change}, {title}", group=change, rules={rule: value}
                     )
@@ -100,11 +113,11 @@ def sweep(runner: Runner, rules: Mapping[str, float], small: bool = False) -> li
             },
         )
         for rule, current in rules.items()
-        for value in _candidates(current)
+        for value in candidates(current, arch)
     ]
 
 
-def compare(rule: str, value: float, pairs: Mapping[str, tuple[Outcome, Outcome]]) -> Trial:
+def compare(rule: str, value: RuleValue, pairs: Mapping[str, tuple[Outcome, Outcome]]) -> Trial:
     """Each pair is the outcome under the current rules, then under the changed one."""
     ratios, spreads, reason = {}, [0.0], None
     for name, outcomes in pairs.items():
@@ -118,24 +131,31 @@ def compare(rule: str, value: float, pairs: Mapping[str, tuple[Outcome, Outcome]
     return Trial(rule, value, ratios, statistics.median(spreads), reason)
 
 
-def proposals(trials: Sequence[Trial]) -> dict[str, float]:
+def proposals(trials: Sequence[Trial]) -> dict[str, RuleValue]:
     slowest_first = sorted((t for t in trials if t.pays), key=lambda t: -(t.mean_ratio or 0))
     return {trial.rule: trial.value for trial in slowest_first}
 
 
-def apply(changes: Mapping[str, float], rules_file: Path = RULES_FILE) -> None:
+def apply(changes: Mapping[str, RuleValue], rules_file: Path = RULES_FILE) -> None:
     text = rules_file.read_text()
     for rule, value in changes.items():
-        line = rf"^(    {re.escape(rule)}: \w+ = ).+$"
-        text, count = re.subn(line, rf"\g<1>{value!r}", text, flags=re.MULTILINE)
+        line = rf"^(    {re.escape(rule)}: [^=]+ = ).+$"
+        literal = tuple(value) if isinstance(value, list) else value  # JSON has no tuples
+        text, count = re.subn(line, rf"\g<1>{literal!r}", text, flags=re.MULTILINE)
         if count != 1:
             raise ValueError(f"{rules_file} has no rule named {rule}")
     rules_file.write_text(text)
 
 
-def _candidates(current: float) -> list[float]:
+def candidates(current: RuleValue, arch: int) -> list[RuleValue]:
+    if isinstance(current, tuple):
+        return [tuple(sorted(set(current) ^ {arch}))]
     half = current // 2 if isinstance(current, int) else current / 2
     return [value for value in (half, 2 * current) if value]
+
+
+def _shown(value: RuleValue) -> str:
+    return str(value) if isinstance(value, tuple) else f"{value:g}"
 
 
 def _probes(rule: str, small: bool) -> list[Probe]:
@@ -145,12 +165,12 @@ def _probes(rule: str, small: bool) -> list[Probe]:
     return probes
 
 
-def _report(trials: Sequence[Trial], rules: Mapping[str, float]) -> str:
+def _report(trials: Sequence[Trial], rules: Mapping[str, RuleValue]) -> str:
     def row(trial: Trial) -> list[str]:
         note = trial.reason or ("**pays**" if trial.pays else "")
         ratios = [trial.mean_ratio, max(trial.ratios.values(), default=None)]
         times = ["-" if ratio is None else f"{ratio:.3f}" for ratio in ratios]
-        return [trial.rule, note, f"{rules[trial.rule]:g}", f"{trial.value:g}", *times]
+        return [trial.rule, note, _shown(rules[trial.rule]), _shown(trial.value), *times]
 
     header = ["rule", "", "now", "tried", "time / now, mean", "worst"]
     return table(header, [row(trial) for trial in trials], left=2)

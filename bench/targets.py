@@ -9,6 +9,7 @@ from bench.providers import COPY, OURS, label
 from bench.results import Measurement, Results
 
 _WIDEST = 8192  # wider rows are reported, and have no counted target
+FORWARD_KIB_IN_FLIGHT = 56
 
 _Figure = Callable[[Results, Measurement], float | None]
 

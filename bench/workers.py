@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 from bench.providers import Unavailable
 
+RuleValue = float | tuple[int, ...]  # a number, or the architectures on which something is used
+
 OUT_OF_TIME = "the run reached its time limit"
 _JOB_SECONDS = 1800  # past this, a job is taken to hang
 _FAILURES_PER_GROUP = 3  # each costs a new process
@@ -38,7 +40,7 @@ class Job:
     function: str  # within bench.measure, such as "counted.measure"
     arguments: tuple[Any, ...] = ()
     group: str = ""  # after a few failures in a group, its other jobs are not tried
-    rules: Mapping[str, float] = field(default_factory=dict)  # changes to the launch rules
+    rules: Mapping[str, RuleValue] = field(default_factory=dict)  # changes to the launch rules
 
 
 class Outcome(NamedTuple):

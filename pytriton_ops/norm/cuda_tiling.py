@@ -55,9 +55,22 @@ class Team(NamedTuple):
 def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: Rules) -> Tiled:
     team = Team.of(problem, rules)
     teams = team.stacked_in(rules.stacked_block_threads)
+    threads, row = teams * team.threads, team.constants(_FORWARD_COLUMNS)
+
+    registers, team_rows = _forward_registers(problem, layout, team), 1
+
+    # Where whole blocks leave too many of a large SM's threads unused, a team takes two rows.
+    in_flight = device.threads_per_sm // threads * problem.hidden * problem.x.dtype.itemsize
+    could_fill_sm = _threads_allowed_by(registers) == device.threads_per_sm
+    can_take_two = could_fill_sm and teams == 1 and not problem.stores_sum
+    if can_take_two and in_flight < rules.forward_bytes_in_flight:
+        registers, team_rows = (40 if layout.levels == 1 else 48), 2
+    resident_threads = min(device.threads_per_sm, _threads_allowed_by(registers))
     constants = {
         **_norm_constants(problem, layout),
-        **team.constants(_FORWARD_COLUMNS),
+        **row,
+        "team_rows": team_rows,
+        "blocks_per_sm": max(1, resident_threads // threads),
         "input": problem.x.dtype,
         "residual": _dtype(problem.residual),
         "output": problem.out_dtype,
@@ -66,7 +79,28 @@ def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: R
         "stores_sum": problem.stores_sum,
         "has_eps_tensor": problem.eps_tensor is not None,
     }
-    return Tiled(Kernel("norm/rms_norm_forward", teams * team.threads, constants), teams)
+    kernel = Kernel("norm/rms_norm_forward", threads, constants)
+    return Tiled(kernel, teams * team_rows, reads_once=row["slabs"] == 1)
+
+
+def _threads_allowed_by(registers: int) -> int:
+    """Each quarter of an SM has 16384 registers, and gives them to whole warps."""
+    return 4 * _WARP * (16384 // (_WARP * registers))
+
+
+def _forward_registers(problem: ForwardProblem, layout: RowLayout, team: Team) -> int:
+    """The fewest with which a thread does not spill. The compiler has to be held to that."""
+    columns = team.chunks * team.chunk
+    is_aligned = narrowest_access(problem, layout, problem.x, problem.residual) == WIDEST_ACCESS
+    dtypes = [info.dtype for info in (problem.x, problem.residual, problem.weight) if info]
+    dtypes += [problem.normalized_dtype, problem.out_dtype]
+    is_light = is_aligned and all(dtype.itemsize == 2 for dtype in dtypes)
+    if is_light and columns <= 16:
+        is_plain = layout.levels == 1 and problem.x.dtype == torch.bfloat16
+        return (
+            40 if problem.residual and (problem.options.round_before_weight or not is_plain) else 32
+        )
+    return 64 if columns <= 16 or (is_light and columns <= _FORWARD_COLUMNS) else 128
 
 
 def split(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
@@ -90,7 +124,7 @@ def persistent(
     problem: BackwardProblem, layout: RowLayout, device: Device, rules: Rules
 ) -> Tiled | None:
     team = Team.of(problem, rules)
-    teams = team.stacked_in(_MAX_THREADS)
+    teams = team.stacked_in(min(rules.persistent_block_threads, _MAX_THREADS))
     threads = teams * team.threads
     columns = team.chunks * team.chunk
     room = device.shared_bytes - _STATIC_SHARED_BYTES
@@ -124,19 +158,19 @@ def persistent(
         "stages": stages,
         "shared_bytes": shared_bytes,
     }
-    return Tiled(Kernel("norm/rms_norm_backward", threads, constants, shared_bytes), teams)
+    kernel = Kernel("norm/rms_norm_backward", threads, constants, shared_bytes)
+    return Tiled(kernel, teams, reads_once=True)
 
 
-def finish(problem: BackwardProblem) -> Kernel:
+def finish(problem: BackwardProblem, rules: Rules) -> Kernel:
     constants = {"hidden": problem.hidden, **_dweight_constants(problem)}
-    return Kernel("norm/rms_norm_finish", _MAX_THREADS, constants)
+    return Kernel("norm/rms_norm_finish", rules.finish_threads, constants)
 
 
-def exact(problem: BackwardProblem, layout: RowLayout) -> Tiled:
+def exact(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
     # Bins take 128 bytes per thread and column, so a chunk is as narrow as a 4-byte read allows.
-    # By its instruction count a tile should outlast a load, so warps come before a third stage.
-    # At about 48 KiB, four blocks share an H100's SM, and two one with 100 KiB.
-    warps, chunk, stages, stage_bytes = 4, 2, 2, 64
+    chunk, stage_bytes = 2, 64
+    warps, stages = rules.exact_warps, rules.exact_stages
     row_bytes = chunk * (problem.dy.dtype.itemsize + problem.x.dtype.itemsize)
     tile_rows = stage_bytes // next_power_of_two(row_bytes)
     ring_bytes = stages * tile_rows * (_WARP * row_bytes + 4)  # with each row's rstd

@@ -32,8 +32,9 @@ def forward(problem: ForwardProblem, plan: Plan) -> _Results:
         layout = RowLayout.of(problem, [problem.x, problem.residual])
         tiled = TILINGS[plan.language].forward(problem, layout, plan.device, rules.RULES)
         plan.launch(
-            _with_options(tiled.kernel, problem, layout),
+            _with_options(tiled, problem, layout, plan.device),
             (tiled.tiles(problem.rows),),
+            dependent=_overlaps(plan.device),
             **_rows(problem, layout, tiled, "x", "residual"),
             **_fresh(y=y, sum_out=summed),
             weight=_weight(problem),
@@ -65,8 +66,9 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
 
     def launch(tiled: Tiled, blocks: int, **sums: Any) -> None:
         plan.launch(
-            _with_options(tiled.kernel, problem, layout),
+            _with_options(tiled, problem, layout, plan.device),
             (blocks,),
+            dependent=_overlaps(device),
             **_rows(problem, layout, tiled, "dy", "x", "add"),
             **_fresh(dx=dx, second_dx=second_dx),
             rstds=problem.rstd,
@@ -85,8 +87,9 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
     blocks = min(tiled.tiles(problem.rows), device.sm_count - problem.options.sm_margin)
     partials = _fresh(partials=plan.workspace(blocks, problem.hidden))
     launch(tiled, blocks, **partials)
+    finish = tiling.finish(problem, rules.RULES)
     plan.launch(
-        tiling.finish(problem),
+        finish._replace(constants={**finish.constants, "launches_dependents": _overlaps(device)}),
         (ceil_div(problem.hidden, FINISH_COLUMNS),),
         dependent=True,
         **partials,
@@ -99,9 +102,9 @@ def _plan_exact_sum(problem: BackwardProblem, plan: Plan) -> None:
     """The grid is strips of columns by shares of the rows. No choice here can change the sum."""
     if problem.rows:
         layout = RowLayout.of(problem, [problem.dy, problem.x])
-        tiled = TILINGS[plan.language].exact(problem, layout)
+        tiled = TILINGS[plan.language].exact(problem, layout, rules.RULES)
         plan.launch(
-            _with_options(tiled.kernel, problem, layout),
+            _with_options(tiled, problem, layout, plan.device),
             (tiled.column_blocks, _exact_shares(problem, tiled, plan.device, rules.RULES)),
             **_rows(problem, layout, tiled, "dy", "x"),
             rstds=problem.rstd,
@@ -142,11 +145,20 @@ def _readable(problem: _Problem, plan: Plan, *names: str) -> _Problem:
     return replace(problem, weight=plan.dense(problem.weight))
 
 
-def _with_options(kernel: Kernel, problem: NormProblem, layout: RowLayout) -> Kernel:
+def _overlaps(device: Device) -> bool:
+    """Whether the main kernels are dependent launches. The finishing kernel always is."""
+    return device.has_dependent_launch and device.arch in rules.RULES.dependent_launch_on
+
+
+def _with_options(tiled: Tiled, problem: NormProblem, layout: RowLayout, device: Device) -> Kernel:
     options = problem.options._asdict()
-    flags = {name: bool(options[name]) for name in FLAGS}
-    shared = {"hidden": problem.hidden, "levels": layout.levels, **flags}
-    return kernel._replace(constants={**shared, **kernel.constants})
+    shared = {
+        "hidden": problem.hidden,
+        "levels": layout.levels,
+        "evict_first": tiled.reads_once and device.arch in rules.RULES.evict_first_on,
+        **{name: bool(options[name]) for name in FLAGS},
+    }
+    return tiled.kernel._replace(constants={**shared, **tiled.kernel.constants})
 
 
 def _rows(problem: NormProblem, layout: RowLayout, tiled: Tiled, *names: str) -> dict[str, Any]:

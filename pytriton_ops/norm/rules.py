@@ -1,33 +1,78 @@
-"""Every tunable number of the norm's launches, with its reason."""
+"""Every tunable number of the norm's launches, with its reason.
+
+`python -m bench.sweep` times other values on a GPU. docs/architecture.md explains the words team,
+chunk, piece, stage and strip.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Rules:
-    # Two 16-byte loads per tensor keep a thread's loads in flight and its overhead small.
-    # Changing this changes the order of a row's sum, and so the last bit of results.
+    # How a row is divided among threads. These decide the order in which a row is summed, so a
+    # change to one changes the last bit of results.
+
+    # Two 16-byte loads of each bf16 tensor outweigh a thread's fixed cost of finding its row.
     columns_per_thread: int = 16
-    # Short rows stack up to this many threads, few enough for several blocks to share an SM.
+    # Triton spends more on a sum across warps, so its forward gives each thread of a wide row more.
+    triton_forward_columns_per_thread: int = 32
+    # So does its backward, by running rows of 1025 to 8192 columns on this many warps.
+    triton_backward_warps: int = 8
+
+    # The sizes of blocks.
+
+    # Short rows share a block of this many threads, few enough for several blocks to fit on an SM.
     stacked_block_threads: int = 256
-    # An H100 needs about 32 KiB of loads in flight per SM to reach its bandwidth, a B200 64 KiB.
+    # The persistent backward has one block on each SM, so it takes as many threads as can each have
+    # 128 registers.
+    persistent_block_threads: int = 512
+    # The finishing kernel needs enough warps to ask for all the partial rows at once.
+    finish_threads: int = 512
+
+    # Loads in flight. Memory reaches its bandwidth only if enough bytes have been asked for and
+    # have not yet arrived: about 32 KiB for each SM on an H100, and 64 KiB on a B200.
+
+    # Where a full SM would have less than this in flight, a CUDA team takes two rows, not one.
+    forward_bytes_in_flight: int = 56 * 1024
+    # The backward fetches this far ahead of the rows that it is working on.
     bytes_in_flight: int = 64 * 1024
-    # One stage is being used, and two more cover the jitter of memory latency.
+    # One stage is in use, and two more cover the variation in memory's latency.
     min_stages: int = 3
-    # Below this many rows, the partial sums would move more bytes than a second read does.
+    # Each stage makes the kernel's start longer, which matters more than depth for tiny rows.
+    max_stages: int = 9
+
+    # When the backward takes one launch, which reads x and dy twice but writes no partial sums.
+
+    # With fewer rows than this, the partial sums would move more bytes than the second read does.
     one_launch_rows: int = 256
-    # Up to this many, the second read still pays if x and dy stay in L2 ...
+    # With up to this many rows, one launch is still better if the second read comes from L2.
     one_launch_rows_in_l2: int = 1024
-    # ... which they do within this share of it, as dx passes through too.
+    # It does if x and dy take at most this share of L2, through which dx passes too.
     l2_share: float = 1 / 3
-    # The width of a block's strip of columns: two sectors, so that 4096 bf16 columns fill a GPU.
+    # The width of one block's strip. At two sectors, 4096 bf16 columns make 128 strips.
     strip_bytes: int = 64
-    # A block of the exact sum flushes up to 272 bytes a column: 13% of what so many bf16 rows move.
+
+    # The exact sum, whose blocks each take a share of the rows of a strip.
+
+    # At its end a block writes up to 272 bytes for each column, 13% of what this many rows move.
     exact_rows_per_flush: int = 512
-    # To fill the GPU, blocks take fewer rows, but at least so many ...
+    # If that gives too few blocks to fill the GPU, each takes fewer rows, but at least this many.
     exact_fill_rows: int = 128
-    # ... and a column is flushed at most so often: 8192 rows then stay within 1.8 times the floor.
+    # The rows are then cut into at most this many shares, which keeps the traffic of 8192 rows
+    # within 1.8 times the fewest bytes possible.
     exact_fill_shares: int = 20
+    # A tile's arithmetic outlasts its load, so more warps help the CUDA kernel more than a third
+    # stage does. A block then takes about 48 KiB, and four share an H100's SM.
+    exact_warps: int = 4
+    exact_stages: int = 2
+
+    # The architectures, such as 90 for sm_90, that get each of the following. One is listed only
+    # once a GPU of it has shown a gain.
+
+    # Tensors that a kernel reads only once are marked to leave L2 first.
+    evict_first_on: tuple[int, ...] = ()
+    # The forward and backward start while the kernel before them ends, and let the next do so too.
+    dependent_launch_on: tuple[int, ...] = ()
 
 
 RULES = Rules()

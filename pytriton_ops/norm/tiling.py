@@ -16,6 +16,7 @@ class Tiled(NamedTuple):
     rows_per_block: int
     column_blocks: int = 0
     elements_per_access: int = 16  # the most that Triton is told it may load at once
+    reads_once: bool = False  # whether it is done with each element after one load
 
     def tiles(self, rows: int) -> int:
         return ceil_div(rows, self.rows_per_block)
@@ -33,12 +34,12 @@ class Tiling(Protocol):
     ) -> Tiled | None:
         """None where that kernel would spill registers."""
 
-    def finish(self, problem: BackwardProblem) -> Kernel: ...
+    def finish(self, problem: BackwardProblem, rules: Rules) -> Kernel: ...
 
-    def exact(self, problem: BackwardProblem, layout: RowLayout) -> Tiled: ...
+    def exact(self, problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled: ...
 
 
 def ring_stages(useful_bytes: int, stage_bytes: int, room: int, rules: Rules) -> int:
     """How many stages keep enough loads in flight beside the one in use, as far as they fit."""
-    wanted = max(rules.min_stages, 1 + ceil_div(rules.bytes_in_flight, max(useful_bytes, 8192)))
-    return min(wanted, room // stage_bytes)
+    wanted = min(1 + ceil_div(rules.bytes_in_flight, max(useful_bytes, 1)), rules.max_stages)
+    return min(max(wanted, rules.min_stages), room // stage_bytes)

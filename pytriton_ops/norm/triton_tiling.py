@@ -14,6 +14,8 @@ _MAX_WARPS = 16  # leaves each thread 128 registers
 _SCRATCH_BYTES = 18 * 1024  # a bound on what Triton uses to sum and to change layouts
 # How many columns of a row a program can hold without spilling, in any kernel.
 _MAX_COLUMNS = 8192
+_WARP_COLUMNS = 256  # what a warp covers with one 16-byte load of bf16 in each thread
+_NARROWEST_PIECE = 1024
 _ROWS_PER_THREAD = 2  # each costs a 64-bit offset for every tensor
 
 
@@ -21,6 +23,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
+    pieces: int = 1  # a program holds this many such tiles, side by side
 
     @classmethod
     def of(cls, hidden: int, max_columns: int, min_warps: int, vector: int, rules: Rules) -> "Tile":
@@ -32,8 +35,19 @@ class Tile(NamedTuple):
         rows = min(max(1, warps * warp_elements // columns), _ROWS_PER_THREAD * rows_side_by_side)
         return cls(rows, columns, warps)
 
+    @classmethod
+    def in_pieces(cls, hidden: int, columns: int, warps: int) -> "Tile":
+        """Each thread has one 16-byte load of bf16 in every piece."""
+        return cls(
+            max(1, warps * _WARP_COLUMNS // columns), columns, warps, ceil_div(hidden, columns)
+        )
+
+    @property
+    def width(self) -> int:
+        return self.pieces * self.columns
+
     def kernel(self, name: str, **constants: int) -> Kernel:
-        sizes = {"rows": self.rows, "columns": self.columns}
+        sizes = {"rows": self.rows, "columns": self.columns, "pieces": self.pieces}
         return Kernel(f"norm/{name}", 32 * self.warps, sizes | constants)
 
 
@@ -41,11 +55,17 @@ def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: R
     access = narrowest_access(problem, layout, problem.x, problem.residual)
     holds_more = access == WIDEST_ACCESS and not problem.options.layout_independent
     columns = _MAX_COLUMNS * 2 if holds_more else _MAX_COLUMNS
-    if problem.hidden > columns:
-        columns //= 2  # the compiler overlaps a loop's slabs, and two full ones would spill
-    warps = rules.stacked_block_threads // 32
-    tile = Tile.of(problem.hidden, columns, warps, _vector(problem, access), rules)
-    return Tiled(tile.kernel("rms_norm_forward"), tile.rows)
+    if holds_more and _NARROWEST_PIECE < problem.hidden <= columns:
+        warps = next_power_of_two(problem.hidden) // (32 * rules.triton_forward_columns_per_thread)
+        warps = min(max(warps, _NARROWEST_PIECE // _WARP_COLUMNS), _MAX_WARPS)
+        tile = Tile.in_pieces(problem.hidden, warps * _WARP_COLUMNS, warps)
+    else:
+        if problem.hidden > columns:
+            columns //= 2  # the compiler overlaps a loop's slabs, and two full ones would spill
+        warps = rules.stacked_block_threads // 32
+        tile = Tile.of(problem.hidden, columns, warps, _vector(problem, access), rules)
+    kernel = tile.kernel("rms_norm_forward")
+    return Tiled(kernel, tile.rows, reads_once=problem.hidden <= tile.width)
 
 
 def split(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
@@ -70,23 +90,23 @@ def persistent(
     inputs = [info for info in (problem.dy, problem.x, problem.add) if info]
     element_bytes = sum(info.dtype.itemsize for info in inputs)
     stages = 1
-    if problem.hidden <= tile.columns:
+    if holds_rows := problem.hidden <= tile.width:
         useful_bytes = tile.rows * problem.hidden * element_bytes
-        stage_bytes = tile.rows * (tile.columns * element_bytes + 4)
+        stage_bytes = tile.rows * (tile.width * element_bytes + 4)
         room = device.shared_bytes - _SCRATCH_BYTES
         stages += ring_stages(useful_bytes, stage_bytes, room, rules)  # the last has no buffer
     elif narrowest_access(problem, layout, *inputs) < WIDEST_ACCESS or element_bytes > 6:
         return None  # two slabs of such rows would spill
-    return Tiled(tile.kernel("rms_norm_backward", stages=stages), tile.rows)
+    return Tiled(tile.kernel("rms_norm_backward", stages=stages), tile.rows, reads_once=holds_rows)
 
 
-def finish(problem: BackwardProblem) -> Kernel:
-    tile = Tile(256, FINISH_COLUMNS, _MAX_WARPS)  # more rows than any GPU has SMs
+def finish(problem: BackwardProblem, rules: Rules) -> Kernel:
+    tile = Tile(256, FINISH_COLUMNS, rules.finish_threads // 32)  # more rows than any GPU has SMs
     accumulates = problem.weight_grad_into is not None
     return tile.kernel("rms_norm_finish", hidden=problem.hidden, accumulates=accumulates)
 
 
-def exact(problem: BackwardProblem, layout: RowLayout) -> Tiled:
+def exact(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
     # One warp needs no barrier. Loads of two columns leave all of a column's rows in one thread.
     tile = Tile(rows=16, columns=64, warps=1)
     strips = ceil_div(problem.hidden, tile.columns)
@@ -96,6 +116,11 @@ def exact(problem: BackwardProblem, layout: RowLayout) -> Tiled:
 def _backward_tile(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tile:
     """Both backward kernels use it, so that a row's dx does not depend on the number of rows."""
     access = narrowest_access(problem, layout, problem.dy, problem.x, problem.add)
+    if access == WIDEST_ACCESS and _NARROWEST_PIECE < problem.hidden <= _MAX_COLUMNS:
+        # Up to three narrow pieces waste fewer columns. More would take too many registers.
+        warps, is_narrow = rules.triton_backward_warps, problem.hidden <= 3 * _NARROWEST_PIECE
+        columns = _NARROWEST_PIECE if is_narrow else warps * _WARP_COLUMNS
+        return Tile.in_pieces(problem.hidden, columns, warps)
     return Tile.of(problem.hidden, _MAX_COLUMNS, _MAX_WARPS, _vector(problem, access), rules)
 
 

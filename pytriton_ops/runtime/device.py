@@ -7,6 +7,7 @@ from pytriton_ops import _C
 
 # Values of the driver's CUdevice_attribute.
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES_OPT_IN = 16, 38, 75, 76, 97
+_THREADS_PER_SM = 39
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Device:
     sm_count: int
     shared_bytes: int  # the most that one block may use
     l2_bytes: int
+    threads_per_sm: int
 
     @property
     def has_dependent_launch(self) -> bool:
@@ -33,4 +35,5 @@ def describe_device(index: int) -> Device:
         sm_count=attribute(_SM_COUNT),
         shared_bytes=attribute(_SHARED_BYTES_OPT_IN),
         l2_bytes=attribute(_L2_BYTES),
+        threads_per_sm=attribute(_THREADS_PER_SM),
     )

@@ -134,6 +134,15 @@ def test_proposals_can_be_written_into_every_rule(tmp_path):
     assert copy.read_text() == before
 
 
+def test_the_sweep_turns_a_rule_on_or_off_for_this_architecture_alone(tmp_path):
+    assert sweep.candidates((90,), 100) == [(90, 100)]
+    assert sweep.candidates((90, 100), 90) == [(100,)]
+    copy = tmp_path / "rules.py"
+    shutil.copy(sweep.RULES_FILE, copy)
+    sweep.apply(json.loads('{"evict_first_on": [80, 100]}'), copy)
+    assert runpy.run_path(str(copy))["RULES"].evict_first_on == (80, 100)
+
+
 def test_the_sweep_names_only_rules_that_exist():
     assert set(sweep._PROBES) <= set(dataclasses.asdict(RULES))
 

@@ -16,12 +16,12 @@ from pytriton_ops.runtime.problem import Number, TensorInfo
 
 KIB, MIB = 2**10, 2**20
 DEVICES = {
-    80: Device(0, 80, 108, 163 * KIB, 40 * MIB),
-    86: Device(0, 86, 84, 99 * KIB, 6 * MIB),
-    89: Device(0, 89, 142, 99 * KIB, 96 * MIB),
-    90: Device(0, 90, 132, 227 * KIB, 50 * MIB),
-    100: Device(0, 100, 148, 227 * KIB, 126 * MIB),
-    120: Device(0, 120, 188, 99 * KIB, 128 * MIB),
+    80: Device(0, 80, 108, 163 * KIB, 40 * MIB, 2048),
+    86: Device(0, 86, 84, 99 * KIB, 6 * MIB, 1536),
+    89: Device(0, 89, 142, 99 * KIB, 96 * MIB, 1536),
+    90: Device(0, 90, 132, 227 * KIB, 50 * MIB, 2048),
+    100: Device(0, 100, 148, 227 * KIB, 126 * MIB, 2048),
+    120: Device(0, 120, 188, 99 * KIB, 128 * MIB, 1536),
 }
 
 
@@ -45,13 +45,16 @@ def backward_problem(x, weight, options, *, add=None, into=None):
     return BackwardProblem(x, x, rstd, weight, add, into, wanted, Number("eps"), options)
 
 
-def steps(backend, arch, hidden, dtype, *, add=False, offset=0, gaps=False, **options):
+def steps(backend, arch, hidden, dtype, *, add=False, offset=0, gaps=False, into=None, **options):
     """The forward, the one-launch backward, the persistent backward and its finish."""
     options, weight = Options(**options), info((hidden,), dtype, offset=offset)
     few, many = (info((n, 2, 2, hidden), dtype, offset=offset, gaps=gaps) for n in (16, 2048))
     problems = [
         ForwardProblem(many, many if add else None, weight, None, Number("eps"), options),
-        *(backward_problem(x, weight, options, add=x if add else None) for x in (few, many)),
+        *(
+            backward_problem(x, weight, options, add=x if add else None, into=into)
+            for x in (few, many)
+        ),
     ]
     return [step for each in problems for step in launches_of(each, backend, DEVICES[arch])]
 

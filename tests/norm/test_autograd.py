@@ -137,7 +137,8 @@ def test_every_launch_is_on_the_current_stream(backend):
 
 
 @pytest.mark.simulator
-def test_the_margin_leaves_sms_free_and_the_finish_is_a_dependent_launch(backend):
+def test_the_margin_leaves_sms_free_and_the_finish_is_a_dependent_launch(backend, change_rules):
+    change_rules(dependent_launch_on=())
     inputs = random_inputs(MANY_ROWS, 128)
     for sms in (7, 3):  # the first margin used for a shape must not stick
         with record() as seen:

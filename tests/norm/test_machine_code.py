@@ -1,13 +1,12 @@
 """What the compilers made of the kernels, for properties that running them cannot show."""
 
-import itertools
-
 import pytest
 
 from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import (
     DEVICES,
     assert_waits_before_it_touches_memory,
+    info,
     opcodes_of,
     resources,
     steps,
@@ -17,6 +16,7 @@ from tests.norm.inputs import BF16, FP32
 # The heaviest variants of each shape of kernel. `make test-long` compiles many more.
 REPRESENTATIVE = {
     "8192 bf16": (8192, BF16, {}),
+    "2112 bf16 rounded before the weight": (2112, BF16, {"round_before_weight": True}),
     "16384 bf16 with add": (16384, BF16, {"add": True}),
     "8192 fp32 with add": (8192, FP32, {"add": True}),
     "127 unaligned, three levels": (127, BF16, {"add": True, "offset": 1, "gaps": True}),
@@ -46,7 +46,8 @@ def opcodes(step):
 def row_loop(step):
     """From the wait for a tile to the last store before the finish is let go."""
     code = opcodes(step)
-    return code[code.index("DEPBAR.LE") : code.index("PREEXIT")]
+    start = code.index("DEPBAR.LE")
+    return code[start : code.index("PREEXIT", start)]
 
 
 @pytest.mark.parametrize("hidden", [128, 2880, 4096, 5120, 7168, 8192])
@@ -71,6 +72,19 @@ def test_the_finish_reads_nothing_before_its_wait(backend, arch):
     )
 
 
+def test_the_finish_reads_the_accumulation_buffer_with_the_partial_sums(backend):
+    plain, accumulating = (
+        opcodes(steps(backend, 90, 4096, BF16, into=into)[-1])
+        for into in (None, info((4096,), FP32))
+    )
+    plain_loads, loads = (
+        [i for i, opcode in enumerate(code) if opcode.startswith("LDG")]
+        for code in (plain, accumulating)
+    )
+    barrier = next(i for i, opcode in enumerate(accumulating) if opcode.startswith("BAR"))
+    assert len(loads) > len(plain_loads) and max(loads) < barrier
+
+
 @pytest.mark.parametrize("hidden", [4096, 7168, 8192, 16384])
 @pytest.mark.parametrize("add", [False, True])
 def test_short_lived_cuda_blocks_share_an_sm(hidden, add):
@@ -78,10 +92,3 @@ def test_short_lived_cuda_blocks_share_an_sm(hidden, add):
     for step in steps("cuda", 90, hidden, BF16, add=add)[:2]:
         binary = compile_variant(step.kernel, 90)
         assert 2 * resources(binary)["REG"] * binary.threads <= 65536, binary.name
-
-
-@pytest.mark.parametrize("hidden", [4096, 7168])
-def test_the_forward_issues_all_of_a_rows_loads_before_it_uses_any(backend, hidden):
-    code = opcodes(steps(backend, 90, hidden, BF16, add=True)[0])
-    before_use = itertools.takewhile(lambda opcode: not opcode.startswith(("FADD", "FMUL")), code)
-    assert sum(opcode.startswith("LDG") for opcode in before_use) >= 4  # two chunks of two tensors

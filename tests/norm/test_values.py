@@ -44,6 +44,12 @@ def test_few_rows_take_one_backward_launch(backend, hidden):
     assert (result.kernels, result.torch_ops) == (FORWARD + ONE_LAUNCH, [])
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_team_that_takes_two_rows_may_get_only_one(rows, dtype):
+    run_and_check(*random_inputs(rows, 5632, dtype=dtype), "cuda")
+
+
 @pytest.mark.usefixtures("always_persistent")
 @pytest.mark.parametrize("hidden", [1, 3, 127, 3584, 5120, 8191, 16384, *WIDTHS_THAT_CRASHED_TE])
 def test_persistent_backward(backend, hidden):

@@ -18,3 +18,12 @@ DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// The start of a kernel that overlaps both of its neighbours in the stream, where kOverlaps is set.
+template <bool kOverlaps>
+DEVICE void wait_then_launch_dependents() {
+  if constexpr (kOverlaps) {
+    wait_for_previous_kernel();
+    launch_dependents();
+  }
+}

@@ -63,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     copy_async<4>(rstd_in(stage), rstds + safe_row, is_live);
     commit_copies();
   };
+  wait_then_launch_dependents<kWait>();
 #pragma unroll
   for (int ahead = 0; ahead < kStages - 1; ++ahead) {
     request(blockIdx.x + ahead * gridDim.x, ring + ahead * kStageBytes);

@@ -3,6 +3,7 @@
 // The weight gradient needs only x, dy and rstd, so it need not wait for dx. The first
 // kColumnBlocks blocks each sum a strip of columns over all rows; the others take rows and write
 // dx.
+#include "common/dependent_launch.cuh"
 #include "norm/column_sums.cuh"
 #include "norm/gradients.cuh"
 #include "norm/row_team.cuh"
@@ -55,7 +56,8 @@ DEVICE void sum_strip(const Inputs& in, int strip, DWeight* dweight) {
     }
   }
   block_sums.reduce(sums, [&](int offset, float sum) {
-    if (first_column + offset < kHidden) write_dweight(dweight, first_column + offset, sum);
+    const int at = first_column + offset;
+    if (at < kHidden) write_dweight(dweight, at, sum, earlier_dweight(dweight, at));
   });
 }
 
@@ -126,14 +128,14 @@ DEVICE void write_rows(const Inputs& in, i64 tile, const InputGradient& input_gr
   }
 }
 
+// The inputs are not __restrict__, since their loads could then move above the wait.
 extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
-    rms_norm_backward_split(const Dy* __restrict__ dy, Strides dy_strides,
-                            const Normalized* __restrict__ x, Strides x_strides,
-                            const Add* __restrict__ add, Strides add_strides,
-                            const float* __restrict__ rstds, const Weight* __restrict__ weight,
-                            Dx* __restrict__ dx, SecondDx* __restrict__ second_dx,
-                            DWeight* __restrict__ dweight, Shape shape) {
+    rms_norm_backward_split(const Dy* dy, Strides dy_strides, const Normalized* x,
+                            Strides x_strides, const Add* add, Strides add_strides,
+                            const float* rstds, const Weight* weight, Dx* dx, SecondDx* second_dx,
+                            DWeight* dweight, Shape shape) {
   const Inputs in{{dy, dy_strides}, {x, x_strides}, {add, add_strides}, rstds, weight, shape};
+  wait_then_launch_dependents<kWait>();
   // The strips come first because each reads every row.
   if constexpr (kColumnBlocks > 0) {
     if (blockIdx.x < kColumnBlocks) return sum_strip(in, blockIdx.x, dweight);

@@ -5,7 +5,7 @@
 #include "norm/weight_gradient.cuh"
 
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kLoadsInFlight = 10;  // with 16 warps, one round trip covers 160 SMs
+constexpr int kLoadsInFlight = 160 / kWarps;  // so that one round trip covers 160 SMs
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     rms_norm_finish(const float* partials, DWeight* dweight, i64 partial_rows) {
@@ -14,6 +14,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int column = blockIdx.x * kWarpSize + lane;
   const int rows = column < kHidden ? partial_rows : 0;
   wait_for_previous_kernel();
+  if constexpr (kLaunchesDependents) launch_dependents();
+
+  // The buffer is read with the partial sums, so that it costs no second trip to memory.
+  const bool writes = warp == 0 && column < kHidden;
+  const float earlier = writes ? earlier_dweight(dweight, column) : 0;
 
   float sum = 0;
 #pragma unroll 1
@@ -30,9 +35,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   warp_sums[warp][lane] = sum;
   __syncthreads();
 
-  if (warp == 0 && column < kHidden) {
+  if (writes) {
 #pragma unroll
     for (int other = 1; other < kWarps; ++other) sum += warp_sums[other][lane];
-    write_dweight(dweight, column, sum);
+    write_dweight(dweight, column, sum, earlier);
   }
 }

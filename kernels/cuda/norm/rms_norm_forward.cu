@@ -1,75 +1,95 @@
 // y = h * rstd * gamma, where h = x + residual as it is stored and rstd = rsqrt(mean(h²) + eps).
 //
-// One team of threads takes one row and keeps it in registers. Only a row of several slabs is read
+// One team of threads takes kTeamRows rows and keeps them in registers. They stay packed there, so
+// that more threads fit on an SM and more loads are in flight. Only a row of several slabs is read
 // twice.
+#include "common/dependent_launch.cuh"
 #include "norm/formulas.cuh"
 #include "norm/row_address.cuh"
 #include "norm/row_team.cuh"
 
-struct Slab {
-  Floats h[kChunks];
+struct Row {
+  i64 number;
+  bool is_live;
+  const Input* x;
+  const Residual* residual;
 };
 
-DEVICE Slab load_slab(const Input* x_row, const Residual* residual_row, int slab) {
-  Packed<Input> x[kChunks];
-  Packed<Residual> residual[kChunks];
+// One slab of h for each of the team's rows.
+struct Slabs {
+  Packed<Normalized> h[kTeamRows][kChunks];
+};
+
+DEVICE Slabs load_slabs(const Row (&rows)[kTeamRows], int slab) {
+  Packed<Input> x[kTeamRows][kChunks];
+  Packed<Residual> residual[kTeamRows][kChunks];
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const ChunkPosition position = own_chunk(slab * kChunks + i);
-    x[i] = load<kXAlignment>(x_row, position);
-    residual[i] = load<kResidualAlignment>(residual_row, position.only_if(kHasResidual));
+  for (int r = 0; r < kTeamRows; ++r) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const ChunkPosition position = own_chunk(slab * kChunks + i);
+      x[r][i] = load_once<kXAlignment>(rows[r].x, position);
+      residual[r][i] =
+          load_once<kResidualAlignment>(rows[r].residual, position.only_if(kHasResidual));
+    }
   }
-  Slab result;
+  Slabs result;
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const Floats sum = kHasResidual ? x[i].unpack() + residual[i].unpack() : x[i].unpack();
-    result.h[i] = kStoresSum ? rounded_to<Normalized>(sum) : sum;
+  for (int r = 0; r < kTeamRows; ++r) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const Floats alone = x[r][i].unpack();
+      result.h[r][i] = kHasResidual ? Packed<Normalized>::rounding(alone + residual[r][i].unpack())
+                                    : converted<Normalized>(x[r][i]);
+    }
   }
   return result;
 }
 
-// Left to itself, the compiler spills to reach full occupancy. A light row gets 64 registers.
-constexpr bool kIsAligned = (kXAlignment & kResidualAlignment & kWeightAlignment) == 16;
-constexpr bool kHasLightResidual =
-    sizeof(Residual) == 2 && __CUDA_ARCH__ <= 900;  // later ones spill
-constexpr bool kIsLight = kIsAligned && kSlabs == 1 && sizeof(Input) == 2 &&
-                          sizeof(Normalized) == 2 && sizeof(Weight) == 2 &&
-                          (!kHasResidual || kHasLightResidual);
-constexpr int kMinBlocks = kIsLight || kChunks * kChunk <= 16 ? 1024 / kThreads : 1;
+// The inputs are not __restrict__, since their loads could then move above the wait.
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    rms_norm_forward(const Input* x, Strides x_strides, const Residual* residual,
+                     Strides residual_strides, const Weight* weight, Output* y, float* rstd_out,
+                     Normalized* sum_out, Shape shape, float eps, const float* eps_tensor) {
+  __shared__ WarpSums scratch[kTeamRows];
 
-extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
-    rms_norm_forward(const Input* __restrict__ x, Strides x_strides,
-                     const Residual* __restrict__ residual, Strides residual_strides,
-                     const Weight* __restrict__ weight, Output* __restrict__ y,
-                     float* __restrict__ rstd_out, Normalized* __restrict__ sum_out, Shape shape,
-                     float eps, const float* __restrict__ eps_tensor) {
-  __shared__ WarpSums scratch;
+  // A team repeats the last row in place of those past the end, since it must join the barrier.
+  Row rows[kTeamRows];
+#pragma unroll
+  for (int r = 0; r < kTeamRows; ++r) {
+    const i64 own_row = (i64{blockIdx.x} * kTeamRows + r) * kTeams + team();
+    const bool is_live = (kTeams == 1 && r == 0) || own_row < shape.rows;
+    const RowIndex index(is_live ? own_row : shape.rows - 1, shape);
+    rows[r] = {own_row, is_live, index.in(x, x_strides), index.in(residual, residual_strides)};
+  }
+  wait_then_launch_dependents<kWait>();
 
-  // A team past the end repeats the last row, since it must join the block's barrier.
-  const i64 own_row = i64{blockIdx.x} * kTeams + team();
-  const bool is_live = kTeams == 1 || own_row < shape.rows;
-  const i64 row = is_live ? own_row : shape.rows - 1;
-  const RowIndex index(row, shape);
-  const Input* x_row = index.in(x, x_strides);
-  const Residual* residual_row = index.in(residual, residual_strides);
-
-  // The row's statistic.
-  Slab held;
-  float squares = 0;
+  // The rows' statistic.
+  Slabs held;
+  float squares[kTeamRows] = {};
 #pragma unroll 1
   for (int slab = 0; slab < kSlabs; ++slab) {
-    held = load_slab(x_row, residual_row, slab);
+    held = load_slabs(rows, slab);
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) squares += dot(held.h[i], held.h[i]);
+    for (int r = 0; r < kTeamRows; ++r) {
+#pragma unroll
+      for (const auto& chunk : held.h[r]) squares[r] += dot(chunk.unpack(), chunk.unpack());
+    }
   }
-  const float rstd = rsqrtf(row_mean(squares, scratch) + (kHasEpsTensor ? *eps_tensor : eps));
-  if (!is_live) return;
-  if (own_chunk(0).column == 0) rstd_out[row] = rstd;
+  row_means(squares, scratch);
+  if (!rows[0].is_live) return;
+  if constexpr (kHasEpsTensor) eps = *eps_tensor;
+  float rstd[kTeamRows];
+#pragma unroll
+  for (int r = 0; r < kTeamRows; ++r) {
+    rstd[r] = rsqrtf(squares[r] + eps);
+    if (rank_in_team() == 0 && rows[r].is_live) rstd_out[rows[r].number] = rstd[r];
+  }
 
-  // Its results. The slab that was read last is still in registers.
+  // Their results. The slab that was read last is still in registers.
 #pragma unroll 1
   for (int slab = kSlabs - 1; slab >= 0; --slab) {
-    if (slab < kSlabs - 1) held = load_slab(x_row, residual_row, slab);
+    if (slab < kSlabs - 1) held = load_slabs(rows, slab);
     Packed<Weight> weights[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i)
@@ -77,8 +97,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks)
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const ChunkPosition position = own_chunk(slab * kChunks + i);
-      if constexpr (kStoresSum) store(sum_out + row * kHidden, position, held.h[i]);
-      store(y + row * kHidden, position, rounded_if_asked(held.h[i] * rstd) * gamma_of(weights[i]));
+      if (!position.exists) break;
+      const Floats gamma = gamma_of(weights[i]);
+#pragma unroll
+      for (int r = 0; r < kTeamRows; ++r) {
+        if (r > 0 && !rows[r].is_live) break;
+        const i64 offset = rows[r].number * kHidden;
+        if constexpr (kStoresSum) store(sum_out + offset, position, held.h[r][i]);
+        store(y + offset, position, rounded_if_asked(unpack_again(held.h[r][i]) * rstd[r]) * gamma);
+      }
     }
   }
 }

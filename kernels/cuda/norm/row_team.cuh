@@ -18,11 +18,11 @@ static_assert(kRowThreads % kWarpSize == 0 || kWarpSize % kRowThreads == 0);
 static_assert(kSlabs * kChunks * kTeamColumns >= kHidden);
 
 DEVICE int team() { return kTeams == 1 ? 0 : threadIdx.x / kRowThreads; }
+DEVICE u32 rank_in_team() { return kTeams == 1 ? threadIdx.x : threadIdx.x % kRowThreads; }
 
 // This thread's chunk number `index`. Where that is a constant, most bounds checks fold away.
 DEVICE ChunkPosition own_chunk(int index) {
-  const int rank = kTeams == 1 ? threadIdx.x : threadIdx.x % kRowThreads;
-  const int column = index * kTeamColumns + rank * kChunk;
+  const int column = index * kTeamColumns + rank_in_team() * kChunk;
   return {column, (index + 1) * kTeamColumns <= kHidden || column < kHidden};
 }
 
@@ -37,16 +37,32 @@ struct alignas(16) WarpSums {
   float at[kTeams][kTeamWarps];
 };
 
-// The whole block must call this. `scratch` is in use until the block's next barrier.
-DEVICE float row_mean(float sum, WarpSums& scratch) {
-  sum = warp_sum<smaller(kRowThreads, kWarpSize)>(sum);
-  if constexpr (kTeamWarps > 1) {
-    float* sums = scratch.at[team()];
-    if (threadIdx.x % kWarpSize == 0) sums[threadIdx.x % kRowThreads / kWarpSize] = sum;
-    __syncthreads();
-    sum = sums[0];
+// Turns each thread's sums over kRows rows into the rows' means, with one barrier. The whole block
+// must call this. `scratch` has kRows entries, which are in use until the block's next barrier.
+template <int kRows>
+DEVICE void row_means(float (&sums)[kRows], WarpSums* scratch) {
 #pragma unroll
-    for (int warp = 1; warp < kTeamWarps; ++warp) sum += sums[warp];
+  for (float& sum : sums) sum = warp_sum<smaller(kRowThreads, kWarpSize)>(sum);
+  if constexpr (kTeamWarps > 1) {
+    if (threadIdx.x % kWarpSize == 0) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) scratch[i].at[team()][rank_in_team() / kWarpSize] = sums[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float* of_warps = scratch[i].at[team()];
+      sums[i] = of_warps[0];
+#pragma unroll
+      for (int warp = 1; warp < kTeamWarps; ++warp) sums[i] += of_warps[warp];
+    }
   }
-  return sum * kOneOverHidden;
+#pragma unroll
+  for (float& sum : sums) sum *= kOneOverHidden;
+}
+
+DEVICE float row_mean(float sum, WarpSums& scratch) {
+  float sums[1] = {sum};
+  row_means(sums, &scratch);
+  return sums[0];
 }

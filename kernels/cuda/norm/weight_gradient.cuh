@@ -3,7 +3,10 @@
 
 #include "config.cuh"
 
-DEVICE void write_dweight(DWeight* dweight, int column, float sum) {
-  if constexpr (kAccumulates) sum += to_float(dweight[column]);
-  dweight[column] = from_float<DWeight>(sum);
+DEVICE float earlier_dweight(const DWeight* dweight, int column) {
+  return kAccumulates ? to_float(dweight[column]) : 0;
+}
+
+DEVICE void write_dweight(DWeight* dweight, int column, float sum, float earlier) {
+  dweight[column] = from_float<DWeight>(kAccumulates ? sum + earlier : sum);
 }

@@ -17,3 +17,10 @@ def wait_for_previous_kernel(WAIT: tl.constexpr) -> None:
     """A dependent launch may start early, and must call this before it touches memory."""
     if WAIT:
         gdc_wait()
+
+
+@triton.jit
+def wait_then_launch_dependents(OVERLAPS: tl.constexpr) -> None:
+    """The start of a kernel that overlaps both of its neighbours in the stream."""
+    wait_for_previous_kernel(OVERLAPS)
+    launch_dependents(OVERLAPS)

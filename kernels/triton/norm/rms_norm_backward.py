@@ -3,14 +3,71 @@
 import triton
 import triton.language as tl
 
-from ..common.dependent_launch import launch_dependents
+from ..common.dependent_launch import launch_dependents, wait_then_launch_dependents
 from .tiles import (
     load_dy_and_xhat,
     load_gamma,
     load_rstd,
+    piece_columns,
     rounded_if_asked,
     write_dx,
+    write_dx_of_held_rows,
 )
+
+
+@triton.jit
+def _held_rows(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    gamma: tl.tuple,
+    sums: tl.tuple,
+    rstd: tl.tensor,
+    rows: tl.tensor,
+    shape: tl.tuple,
+    config: tl.constexpr,
+) -> tl.tuple:
+    """Writes dx for rows that stay in registers, and returns `sums` with their terms added."""
+    new_sums: tl.tuple = ()
+    dxhats: tl.tuple = ()
+    xhats: tl.tuple = ()
+    for i in tl.static_range(config.pieces):
+        dy, xhat = load_dy_and_xhat(inputs, rstd, rows, piece_columns(i, config), shape, config)
+        new_sums += (tl.fma(dy, rounded_if_asked(xhat, inputs[2], config), sums[i]),)
+        dxhats += (dy * gamma[i],)
+        xhats += (xhat,)
+    if outputs[0] is not None:
+        write_dx_of_held_rows(outputs, dxhats, xhats, rstd, rows, shape, config)
+    return new_sums
+
+
+@triton.jit
+def _wide_rows(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    weight: tl.tensor,
+    sums: tl.tuple,
+    rstd: tl.tensor,
+    rows: tl.tensor,
+    shape: tl.tuple,
+    config: tl.constexpr,
+) -> tl.tuple:
+    """The same for rows of two slabs. Registers hold one at a time, so the first is read again."""
+    first, second = piece_columns(0, config), piece_columns(1, config)
+    dy, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
+    first_sums = tl.fma(dy, rounded_if_asked(xhat, inputs[2], config), sums[0])
+    dot = tl.sum(dy * load_gamma(weight, first, config) * xhat, 1)
+    dy, xhat = load_dy_and_xhat(inputs, rstd, rows, second, shape, config)
+    second_sums = tl.fma(dy, rounded_if_asked(xhat, inputs[2], config), sums[1])
+    dxhat = dy * load_gamma(weight, second, config)
+    dot += tl.sum(dxhat * xhat, 1)
+
+    if outputs[0] is not None:
+        minus_mean = (dot * (-1.0 / config.hidden))[:, None]
+        write_dx(outputs, tl.fma(xhat, minus_mean, dxhat), rstd, rows, second, shape, config)
+        dy, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
+        dxhat = dy * load_gamma(weight, first, config)
+        write_dx(outputs, tl.fma(xhat, minus_mean, dxhat), rstd, rows, first, shape, config)
+    return first_sums, second_sums
 
 
 @triton.jit
@@ -29,55 +86,33 @@ def rms_norm_backward(
     shape: tl.tuple,
     config: tl.constexpr,
 ) -> None:
-    """One persistent program per SM walks over tiles of rows, with its loads pipelined.
-
-    A row wider than a tile has a second slab. Registers then hold one slab at a time, beside the
-    weight gradient of both, and the first is read again.
-    """
-    tl.static_assert(config.hidden <= 2 * config.columns)
+    """One persistent program per SM walks over tiles of rows, with its loads pipelined."""
+    HOLDS_ROWS: tl.constexpr = config.hidden <= config.pieces * config.columns
+    PARTS: tl.constexpr = config.pieces if HOLDS_ROWS else 2
+    tl.static_assert(config.hidden <= PARTS * config.columns)
     inputs = dy, dy_strides, x, x_strides
     outputs = dx, second_dx, add, add_strides
-    first = tl.arange(0, config.columns)
-    second = config.columns + first
-    first_sums = tl.zeros((config.rows, config.columns), tl.float32)
-    second_sums = tl.zeros((config.rows, config.columns), tl.float32)
-    if config.hidden <= config.columns:
-        gamma = load_gamma(weight, first, config)
+    wait_then_launch_dependents(config.wait)
+
+    sums: tl.tuple = ()
+    gamma: tl.tuple = ()
+    for i in tl.static_range(PARTS):
+        sums += (tl.zeros((config.rows, config.columns), tl.float32),)
+        if HOLDS_ROWS:
+            gamma += (load_gamma(weight, piece_columns(i, config), config),)
 
     program = tl.program_id(0).to(tl.int64)
-    for tile in tl.range(
-        program * config.rows, shape[0], tl.num_programs(0) * config.rows, num_stages=config.stages
-    ):
+    step = tl.num_programs(0) * config.rows
+    for tile in tl.range(program * config.rows, shape[0], step, num_stages=config.stages):
         rows = tile + tl.arange(0, config.rows)
         rstd = load_rstd(rstds, rows, shape)
-
-        # The weight gradient, and the terms of mean(dxhat * xhat).
-        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
-        first_sums = tl.fma(gradient, rounded_if_asked(xhat, x, config), first_sums)
-        if config.hidden <= config.columns:
-            dxhat = gradient * gamma
+        if HOLDS_ROWS:
+            sums = _held_rows(inputs, outputs, gamma, sums, rstd, rows, shape, config)
         else:
-            dxhat = gradient * load_gamma(weight, first, config)
-        dot = tl.sum(dxhat * xhat, 1)
-        if config.hidden > config.columns:
-            gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, second, shape, config)
-            second_sums = tl.fma(gradient, rounded_if_asked(xhat, x, config), second_sums)
-            dxhat = gradient * load_gamma(weight, second, config)
-            dot += tl.sum(dxhat * xhat, 1)
-
-        # The input gradient.
-        if dx is not None:
-            minus_mean = (dot * (-1.0 / config.hidden))[:, None]
-            if config.hidden > config.columns:
-                projected = tl.fma(xhat, minus_mean, dxhat)
-                write_dx(outputs, projected, rstd, rows, second, shape, config)
-                gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
-                dxhat = gradient * load_gamma(weight, first, config)
-            projected = tl.fma(xhat, minus_mean, dxhat)
-            write_dx(outputs, projected, rstd, rows, first, shape, config)
+            sums = _wide_rows(inputs, outputs, weight, sums, rstd, rows, shape, config)
 
     launch_dependents(config.dependent_launch)
     partial = partials + program * config.hidden
-    tl.store(partial + first, tl.sum(first_sums, 0), first < config.hidden)
-    if config.hidden > config.columns:
-        tl.store(partial + second, tl.sum(second_sums, 0), second < config.hidden)
+    for i in tl.static_range(PARTS):
+        columns = piece_columns(i, config)
+        tl.store(partial + columns, tl.sum(sums[i], 0), columns < config.hidden)

@@ -3,25 +3,41 @@
 import triton
 import triton.language as tl
 
+from ..common.dependent_launch import wait_then_launch_dependents
 from ..common.numbers import rsqrt
-from .tiles import load_gamma, load_tile, rounded_if_asked, store_tile
+from .tiles import load_gamma, load_packed, piece_columns, rounded_if_asked, store_tile
 
 
 @triton.jit
-def _load_sum(
+def _load_slab(
     inputs: tl.tuple,
     sum_out: "tl.tensor | None",
     rows: tl.tensor,
-    columns: tl.tensor,
+    start: tl.tensor,
     shape: tl.tuple,
     config: tl.constexpr,
-) -> tl.tensor:
+    IS_FIRST_READ: tl.constexpr,
+) -> tl.tuple:
+    """The pieces of h from column `start` on. The first read of them stores the sum."""
     x, x_strides, residual, residual_strides = inputs
-    h = load_tile(x, x_strides, rows, columns, shape, config)
-    if residual is not None:
-        h += load_tile(residual, residual_strides, rows, columns, shape, config)
-    if sum_out is not None:
-        h = h.to(sum_out.dtype.element_ty).to(tl.float32)
+    xs: tl.tuple = ()
+    residuals: tl.tuple = ()
+    h: tl.tuple = ()
+    for i in tl.static_range(config.pieces):
+        columns = start + piece_columns(i, config)
+        xs += (load_packed(x, x_strides, rows, columns, shape, config),)
+        if residual is not None:
+            residuals += (load_packed(residual, residual_strides, rows, columns, shape, config),)
+    for i in tl.static_range(config.pieces):
+        piece = xs[i].to(tl.float32)
+        if residual is not None:
+            piece += residuals[i].to(tl.float32)
+        if sum_out is not None:
+            stored = piece.to(sum_out.dtype.element_ty)
+            if IS_FIRST_READ:
+                store_tile(sum_out, stored, rows, start + piece_columns(i, config), shape, config)
+            piece = stored.to(tl.float32)
+        h += (piece,)
     return h
 
 
@@ -48,33 +64,35 @@ def rms_norm_forward(
     eps_tensor: "tl.tensor | None",
     config: tl.constexpr,
 ) -> None:
-    """One program takes one tile of rows. Only a row wider than the tile is read twice."""
+    """One program takes one slab of its rows at a time. Only a wider row is read twice."""
+    SLAB: tl.constexpr = config.pieces * config.columns
     rows = tl.program_id(0).to(tl.int64) * config.rows + tl.arange(0, config.rows)
-    slab = tl.arange(0, config.columns)
     inputs = x, x_strides, residual, residual_strides
-
+    normalized = x if sum_out is None else sum_out
+    wait_then_launch_dependents(config.wait)
     if eps_tensor is not None:
         eps = tl.load(eps_tensor)
 
     # The rows' statistic.
-    h = _load_sum(inputs, sum_out, rows, slab, shape, config)
-    if config.hidden <= config.columns:  # ahead of the sum's barrier, which hides this load
-        gamma = load_gamma(weight, slab, config)
-    squares = h * h
-    for start in range(config.columns, config.hidden, config.columns):
-        more = _load_sum(inputs, sum_out, rows, start + slab, shape, config)
-        squares = tl.fma(more, more, squares)
+    h = _load_slab(inputs, sum_out, rows, 0, shape, config, True)
+    squares = h[0] * h[0]
+    for i in tl.static_range(1, config.pieces):
+        squares = tl.fma(h[i], h[i], squares)
+    for start in range(SLAB, config.hidden, SLAB):
+        more = _load_slab(inputs, sum_out, rows, start, shape, config, True)
+        for i in tl.static_range(config.pieces):
+            squares = tl.fma(more[i], more[i], squares)
     sums = _pairwise_row_sums(squares, config) if config.layout_independent else tl.sum(squares, 1)
     rstd = rsqrt(sums * (1.0 / config.hidden) + eps)
     tl.store(rstd_out + rows, rstd, rows < shape[0])
 
     # Their results.
-    for start in range(0, config.hidden, config.columns):
-        columns = start + slab
-        if config.hidden > config.columns:
-            h = _load_sum(inputs, sum_out, rows, columns, shape, config)
-            gamma = load_gamma(weight, columns, config)
-        xhat = rounded_if_asked(h * rstd[:, None], x if sum_out is None else sum_out, config)
-        if sum_out is not None:
-            store_tile(sum_out, h, rows, columns, shape, config)
-        store_tile(y, xhat * gamma, rows, columns, shape, config)
+    for start in range(0, config.hidden, SLAB):
+        if config.hidden > SLAB:
+            h = _load_slab(inputs, sum_out, rows, start, shape, config, False)
+        gamma: tl.tuple = ()
+        for i in tl.static_range(config.pieces):
+            gamma += (load_gamma(weight, start + piece_columns(i, config), config),)
+        for i in tl.static_range(config.pieces):
+            xhat = rounded_if_asked(h[i] * rstd[:, None], normalized, config)
+            store_tile(y, xhat * gamma[i], rows, start + piece_columns(i, config), shape, config)

@@ -1,4 +1,8 @@
-"""What the RMSNorm kernels share. A tile is [rows, columns], and what lies outside is zero."""
+"""What the RMSNorm kernels share. A tile is [rows, columns], and what lies outside is zero.
+
+A tile's sides are powers of two. To waste few columns on a width such as 5120, a program holds its
+rows as a tuple of `config.pieces` tiles, side by side.
+"""
 
 import triton
 import triton.language as tl
@@ -19,8 +23,32 @@ def row_offsets(
 
 
 @triton.jit
+def piece_columns(piece: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    return piece * config.columns + tl.arange(0, config.columns)
+
+
+@triton.jit
 def inside(rows: tl.tensor, columns: tl.tensor, shape: tl.tuple, config: tl.constexpr) -> tl.tensor:
     return (rows < shape[0])[:, None] & (columns < config.hidden)[None, :]
+
+
+@triton.jit
+def load_packed(
+    tensor: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    shape: tl.tuple,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """In the tensor's own dtype. Converting is a separate step so that loads can run ahead."""
+    pointers = tensor + row_offsets(rows, shape, strides, config)[:, None] + columns[None, :]
+    exists = inside(rows, columns, shape, config)
+    if config.evict_first:
+        values = tl.load(pointers, exists, 0.0, eviction_policy="evict_first")
+    else:
+        values = tl.load(pointers, exists, 0.0)
+    return values
 
 
 @triton.jit
@@ -32,8 +60,7 @@ def load_tile(
     shape: tl.tuple,
     config: tl.constexpr,
 ) -> tl.tensor:
-    pointers = tensor + row_offsets(rows, shape, strides, config)[:, None] + columns[None, :]
-    return tl.load(pointers, inside(rows, columns, shape, config), 0.0).to(tl.float32)
+    return load_packed(tensor, strides, rows, columns, shape, config).to(tl.float32)
 
 
 @triton.jit
@@ -116,13 +143,39 @@ def write_dx(
 
 
 @triton.jit
+def write_dx_of_held_rows(
+    outputs: tl.tuple,
+    dxhat: tl.tuple,
+    xhat: tl.tuple,
+    rstd: tl.tensor,
+    rows: tl.tensor,
+    shape: tl.tuple,
+    config: tl.constexpr,
+) -> None:
+    """The pieces are added up first, so that a row takes only one sum across threads."""
+    terms = dxhat[0] * xhat[0]
+    for i in tl.static_range(1, config.pieces):
+        terms = tl.fma(dxhat[i], xhat[i], terms)
+    minus_mean = (tl.sum(terms, 1) * (-1.0 / config.hidden))[:, None]
+    for i in tl.static_range(config.pieces):
+        projected = tl.fma(xhat[i], minus_mean, dxhat[i])
+        write_dx(outputs, projected, rstd, rows, piece_columns(i, config), shape, config)
+
+
+@triton.jit
+def earlier_dweight(dweight: tl.tensor, columns: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    return tl.load(dweight + columns, columns < config.hidden) if config.accumulates else 0.0
+
+
+@triton.jit
 def write_dweight(
     dweight: tl.tensor,
     sums: tl.tensor,
+    earlier: tl.tensor,
     columns: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     """One rounding, or an addition to an fp32 buffer."""
     if config.accumulates:
-        sums += tl.load(dweight + columns, columns < config.hidden)
+        sums += earlier
     tl.store(dweight + columns, sums.to(dweight.dtype.element_ty), columns < config.hidden)
