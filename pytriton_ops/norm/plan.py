@@ -4,40 +4,45 @@ These are the same for CUDA and Triton. How each kernel divides a row among its 
 `cuda_tiling` and `triton_tiling`.
 """
 
-import math
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from pytriton_ops.norm import cuda_tiling, rules, triton_tiling
-from pytriton_ops.norm.layout import RowLayout, alignment, needing_copies
-from pytriton_ops.norm.problem import FLAGS, BackwardProblem, ForwardProblem, NormProblem
+from pytriton_ops.norm.launching import (
+    fresh,
+    readable,
+    row_arguments,
+    weight_argument,
+    with_options,
+)
+from pytriton_ops.norm.layout import RowLayout
+from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem
 from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, Tiling
 from pytriton_ops.runtime.device import Device
-from pytriton_ops.runtime.kernel import Multiple, aligned
-from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
+from pytriton_ops.runtime.kernel import aligned
+from pytriton_ops.runtime.plan import Plan, ceil_div
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
 
 TILINGS: dict[str, Tiling] = {"cuda": cuda_tiling, "triton": triton_tiling}
 MAX_PERSISTENT_HIDDEN = 16384  # a wider weight gradient does not fit in an SM's registers
 _MAX_GRID_Y = 2**16 - 1  # the exact sum's bins could overflow only past 2^38 rows in one call
 
-_Problem = TypeVar("_Problem", ForwardProblem, BackwardProblem)
 _Results = list[TensorInfo | None]
 
 
 def forward(problem: ForwardProblem, plan: Plan) -> _Results:
-    problem = _readable(problem, plan, "x", "residual")
+    problem = readable(problem, plan, "x", "residual")
     y, rstd, summed = results = [plan.new(like) for like in problem.results()]
     if problem.rows:
         layout = RowLayout.of(problem, [problem.x, problem.residual])
         tiled = TILINGS[plan.language].forward(problem, layout, plan.device, rules.RULES)
         plan.launch(
-            _with_options(tiled, problem, layout, plan.device),
+            with_options(tiled, problem, layout, plan.device),
             (tiled.tiles(problem.rows),),
             dependent=_overlaps(plan.device),
-            **_rows(problem, layout, tiled, "x", "residual"),
-            **_fresh(y=y, sum_out=summed),
-            weight=_weight(problem),
+            **row_arguments(problem, layout, tiled, "x", "residual"),
+            **fresh(y=y, sum_out=summed),
+            weight=weight_argument(problem),
             rstd_out=rstd,
             eps=problem.eps,
             eps_tensor=problem.eps_tensor,
@@ -46,7 +51,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> _Results:
 
 
 def backward(problem: BackwardProblem, plan: Plan) -> _Results:
-    problem = _readable(problem, plan, "dy", "x", "add")
+    problem = readable(problem, plan, "dy", "x", "add")
     problem = replace(problem, rstd=plan.dense(problem.rstd))
     results = [plan.new(like) for like in problem.results()]
     if problem.sums_exactly:
@@ -66,13 +71,13 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
 
     def launch(tiled: Tiled, blocks: int, **sums: Any) -> None:
         plan.launch(
-            _with_options(tiled, problem, layout, plan.device),
+            with_options(tiled, problem, layout, plan.device),
             (blocks,),
             dependent=_overlaps(device),
-            **_rows(problem, layout, tiled, "dy", "x", "add"),
-            **_fresh(dx=dx, second_dx=second_dx),
+            **row_arguments(problem, layout, tiled, "dy", "x", "add"),
+            **fresh(dx=dx, second_dx=second_dx),
             rstds=problem.rstd,
-            weight=_weight(problem),
+            weight=weight_argument(problem),
             **sums,
         )
 
@@ -85,7 +90,7 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
         return
 
     blocks = min(tiled.tiles(problem.rows), device.sm_count - problem.options.sm_margin)
-    partials = _fresh(partials=plan.workspace(blocks, problem.hidden))
+    partials = fresh(partials=plan.workspace(blocks, problem.hidden))
     launch(tiled, blocks, **partials)
     finish = tiling.finish(problem, rules.RULES)
     plan.launch(
@@ -104,9 +109,9 @@ def _plan_exact_sum(problem: BackwardProblem, plan: Plan) -> None:
         layout = RowLayout.of(problem, [problem.dy, problem.x])
         tiled = TILINGS[plan.language].exact(problem, layout, rules.RULES)
         plan.launch(
-            _with_options(tiled, problem, layout, plan.device),
+            with_options(tiled, problem, layout, plan.device),
             (tiled.column_blocks, _exact_shares(problem, tiled, plan.device, rules.RULES)),
-            **_rows(problem, layout, tiled, "dy", "x"),
+            **row_arguments(problem, layout, tiled, "dy", "x"),
             rstds=problem.rstd,
             state=problem.weight_grad_into,
         )
@@ -131,51 +136,6 @@ def _takes_one_launch(problem: BackwardProblem, device: Device, rules: rules.Rul
     )
 
 
-def _readable(problem: _Problem, plan: Plan, *names: str) -> _Problem:
-    """The problem with a copy in place of each tensor that the kernels cannot read where it is."""
-    if problem.options.sm_margin >= plan.device.sm_count:
-        raise ValueError(
-            f"sm_margin is {problem.options.sm_margin}; expected less than the "
-            f"{plan.device.sm_count} SMs of {problem.device}"
-        )
-    while any(needed := needing_copies(problem, [getattr(problem, name) for name in names])):
-        copied = [name for name, is_needed in zip(names, needed, strict=True) if is_needed]
-        copies: dict[str, Any] = {name: plan.copy(getattr(problem, name)) for name in copied}
-        problem = replace(problem, **copies)
-    return replace(problem, weight=plan.dense(problem.weight))
-
-
 def _overlaps(device: Device) -> bool:
     """Whether the main kernels are dependent launches. The finishing kernel always is."""
     return device.has_dependent_launch and device.arch in rules.RULES.dependent_launch_on
-
-
-def _with_options(tiled: Tiled, problem: NormProblem, layout: RowLayout, device: Device) -> Kernel:
-    options = problem.options._asdict()
-    shared = {
-        "hidden": problem.hidden,
-        "levels": layout.levels,
-        "evict_first": tiled.reads_once and device.arch in rules.RULES.evict_first_on,
-        **{name: bool(options[name]) for name in FLAGS},
-    }
-    return tiled.kernel._replace(constants={**shared, **tiled.kernel.constants})
-
-
-def _rows(problem: NormProblem, layout: RowLayout, tiled: Tiled, *names: str) -> dict[str, Any]:
-    """The arguments by which a kernel finds the rows of these tensors."""
-    arguments: dict[str, Any] = {"shape": list(layout.shape_argument)}
-    for name in names:
-        info = getattr(problem, name)
-        itemsize = info.dtype.itemsize if info else 1
-        elements = math.gcd(layout.alignment(info) // itemsize, tiled.elements_per_access)
-        arguments[name] = aligned(info, elements * itemsize)
-        arguments[f"{name}_strides"] = [Multiple(each, elements) for each in layout.strides(info)]
-    return arguments
-
-
-def _fresh(**results: TensorInfo | None) -> dict[str, Any]:
-    return {name: aligned(info, WIDEST_ACCESS) for name, info in results.items()}
-
-
-def _weight(problem: NormProblem) -> Multiple | None:
-    return problem.weight and aligned(problem.weight, alignment(problem.weight, problem.hidden))

@@ -1,0 +1,63 @@
+"""The constants and arguments that every kernel over a norm's rows takes."""
+
+import math
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pytriton_ops.norm import rules
+from pytriton_ops.norm.layout import RowLayout, alignment, needing_copies
+from pytriton_ops.norm.problem import FLAGS, BackwardProblem, ForwardProblem, NormProblem
+from pytriton_ops.norm.tiling import Tiled
+from pytriton_ops.runtime.device import Device
+from pytriton_ops.runtime.kernel import Multiple, aligned
+from pytriton_ops.runtime.plan import Kernel, Plan
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
+
+_Problem = TypeVar("_Problem", ForwardProblem, BackwardProblem)
+
+
+def readable(problem: _Problem, plan: Plan, *names: str) -> _Problem:
+    """The problem with a copy in place of each tensor that the kernels cannot read where it is."""
+    if problem.options.sm_margin >= plan.device.sm_count:
+        raise ValueError(
+            f"sm_margin is {problem.options.sm_margin}; expected less than the "
+            f"{plan.device.sm_count} SMs of {problem.device}"
+        )
+    while any(needed := needing_copies(problem, [getattr(problem, name) for name in names])):
+        copied = [name for name, is_needed in zip(names, needed, strict=True) if is_needed]
+        copies: dict[str, Any] = {name: plan.copy(getattr(problem, name)) for name in copied}
+        problem = replace(problem, **copies)
+    return replace(problem, weight=plan.dense(problem.weight))
+
+
+def with_options(tiled: Tiled, problem: NormProblem, layout: RowLayout, device: Device) -> Kernel:
+    options = problem.options._asdict()
+    shared = {
+        "hidden": problem.hidden,
+        "levels": layout.levels,
+        "evict_first": tiled.reads_once and device.arch in rules.RULES.evict_first_on,
+        **{name: bool(options[name]) for name in FLAGS},
+    }
+    return tiled.kernel._replace(constants={**shared, **tiled.kernel.constants})
+
+
+def row_arguments(
+    problem: NormProblem, layout: RowLayout, tiled: Tiled, *names: str
+) -> dict[str, Any]:
+    """The arguments by which a kernel finds the rows of these tensors."""
+    arguments: dict[str, Any] = {"shape": list(layout.shape_argument)}
+    for name in names:
+        info = getattr(problem, name)
+        itemsize = info.dtype.itemsize if info else 1
+        elements = math.gcd(layout.alignment(info) // itemsize, tiled.elements_per_access)
+        arguments[name] = aligned(info, elements * itemsize)
+        arguments[f"{name}_strides"] = [Multiple(each, elements) for each in layout.strides(info)]
+    return arguments
+
+
+def fresh(**results: TensorInfo | None) -> dict[str, Any]:
+    return {name: aligned(info, WIDEST_ACCESS) for name, info in results.items()}
+
+
+def weight_argument(problem: NormProblem) -> Multiple | None:
+    return problem.weight and aligned(problem.weight, alignment(problem.weight, problem.hidden))
