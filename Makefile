@@ -5,6 +5,7 @@ OLDEST_VENV := .venv-torch211
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 TE_VERSION := 2.20.2
+TORCHAO_VERSION := 0.18.0
 WORKERS ?= 2
 
 RUNTIME_SOURCES := setup.py $(wildcard csrc/*)
@@ -13,7 +14,7 @@ find_python = $(or $(PYTHON),$$(scripts/find_python.sh $(1)))
 
 .PHONY: setup demo test lint format bench test-torch211 test-te test-long clean
 
-setup: $(VENV)/.installed $(VENV)/te-core/.installed
+setup: $(VENV)/.installed $(VENV)/te-core/.installed $(VENV)/torchao/.installed
 
 demo: setup
 	$(PY) -m examples.demo $(ARGS)
@@ -70,6 +71,11 @@ $(OLDEST_VENV)/.installed: pyproject.toml $(RUNTIME_SOURCES) | $(OLDEST_VENV)/bi
 %/te-core/.installed: | %/.installed
 	$*/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(@D) transformer-engine-cu13==$(TE_VERSION)
+	@touch $@
+
+# So does torchao, whose FP8 references the tests use: transformers imports it wherever it can.
+$(VENV)/torchao/.installed: | $(VENV)/.installed
+	$(PIP) --no-deps --upgrade --target $(@D) torchao==$(TORCHAO_VERSION)
 	@touch $@
 
 $(VENV)/te-full/.installed: | $(VENV)/.installed

@@ -4,7 +4,7 @@ Inputs and references are made on the CPU, so that few other kernels run.
 """
 
 import sys
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from bench.inputs import make_inputs
 from bench.providers import OURS, PROVIDERS
 from bench.reference import check_one
 from pytriton_ops import router_losses
+from pytriton_ops.norm.quantized.problem import Scaling, why_no_fp8
+from pytriton_ops.self_check import fp8
 
 # A margin leaves few blocks, so that each goes round its ring of stages several times.
 _SMS_AT_WORK = 3
@@ -33,8 +35,23 @@ def run(backend: str) -> None:
         implementation = PROVIDERS[backend].build(case, margin)
         implementation.check(case, make_inputs(case, "cpu"), "cpu")
         print(f"{backend}, {case}: right", flush=True)
+    _check_fp8(backend)
     _check_sequence_loss(backend)
     print(f"{backend}, router by sequence: right", flush=True)
+
+
+def _check_fp8(backend: str) -> None:
+    """Both copies of each recipe, in tiles that are ragged in both directions."""
+    if reason := why_no_fp8(torch.device("cuda", 0)):
+        print(f"{backend}, FP8: not run, since {reason}", flush=True)
+        return
+    torch.manual_seed(0)
+    x, weight = fp8.inputs().values()
+    expected = fp8.definition(x.double(), weight.double())
+    for scaling in get_args(Scaling):
+        for name, result in fp8.ours(scaling, backend, x.cuda(), weight.cuda()).items():
+            check_one(name, result, expected[name], torch.float32)
+        print(f"{backend}, FP8 with {scaling} scaling: right", flush=True)
 
 
 def _check_sequence_loss(backend: str) -> None:

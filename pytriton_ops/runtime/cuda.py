@@ -23,6 +23,8 @@ TYPE_NAMES = {
     torch.float64: "double",
     torch.bfloat16: "bf16",
     torch.float16: "f16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
     torch.int64: "i64",
     torch.int32: "int",
     torch.int16: "short",

@@ -28,6 +28,7 @@ class Operation:
     ours: Callable[..., Results]  # also takes `backend`
     definition: Callable[..., Results]  # in plain operators, to be run in float64
     transformer_engine: Callable[..., Results] | None = None
+    obstacle: Callable[[torch.device], str | None] = lambda _: None  # to its kernels on a device
 
 
 class Difference(NamedTuple):

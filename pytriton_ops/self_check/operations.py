@@ -1,11 +1,14 @@
 """The table of what is checked. Together, its entries launch every kernel."""
 
 from functools import partial
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 import pytriton_ops as ops
+from pytriton_ops.norm.quantized.problem import Scaling, why_no_fp8
+from pytriton_ops.self_check import fp8
 from pytriton_ops.self_check.comparison import Inputs, Operation, Results
 
 _EPS, _TOPK, _SEQUENCES, _MTP_DEPTH = 1e-5, 8, 3, 2
@@ -181,6 +184,16 @@ OPERATIONS = (
     ),
     Operation("add_rms_norm", _add_inputs, _add, _add_definition),
     Operation("ExactSum", _exact_inputs, _exact, _exact_definition),
+    *(
+        Operation(
+            f"quantized_rms_norm, {scaling}",
+            fp8.inputs,
+            partial(fp8.ours, scaling),
+            fp8.definition,
+            obstacle=why_no_fp8,
+        )
+        for scaling in get_args(Scaling)
+    ),
     Operation("router_losses", _router_inputs, _router, _router_definition, _router_in_te),
     Operation("router_losses by sequence", _sequence_inputs, _by_sequence, _by_sequence_definition),
     Operation("fused_moe_aux_loss", _balance_inputs, _balance, _balance_definition, _balance_in_te),

@@ -60,6 +60,9 @@ def _check(
 
     passed = []
     for backend in backends:
+        if reason := why_not(backend, device, operation.obstacle(device)):
+            _print(f"  {backend}", f"unavailable: {reason}")
+            continue
         try:
             found = run(partial(operation.ours, backend=backend), inputs, device)
             is_right, text = _judge(found, references)

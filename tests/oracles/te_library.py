@@ -25,9 +25,11 @@ _TYPE_CODES = {
     torch.float32: 4,
     torch.float16: 5,
     torch.bfloat16: 6,
+    torch.float8_e4m3fn: 7,
+    torch.float8_e5m2: 8,
 }
 _DELAYED_SCALING = 0  # the mode of a tensor that is not quantised
-_ROWWISE_DATA = 0
+_ROWWISE_DATA, _SCALE, _AMAX, _ROWWISE_SCALE_INV = 0, 2, 3, 4
 # TE links to these by name, and their folders in torch's wheels are on no search path.
 _DEPENDENCIES = (
     "cu13/lib/libnvrtc-builtins.so.13.*",
@@ -78,10 +80,14 @@ def handle_of(tensor: torch.Tensor | None, cleanup: ExitStack) -> ctypes.c_void_
     handle = ctypes.c_void_p(library.nvte_create_tensor(_DELAYED_SCALING))
     cleanup.callback(library.nvte_destroy_tensor, handle)
     if tensor is not None:
-        shape = _Shape(tuple(tensor.shape), tensor.dim())
-        data = _Data(tensor.data_ptr(), _TYPE_CODES[tensor.dtype], shape)
-        library.nvte_set_tensor_param(ctypes.byref(handle), _ROWWISE_DATA, ctypes.byref(data))
+        _set_part(handle, _ROWWISE_DATA, tensor)
     return handle
+
+
+def _set_part(handle: ctypes.c_void_p, part: int, tensor: torch.Tensor) -> None:
+    shape = _Shape(tuple(tensor.shape), tensor.dim())
+    data = _Data(tensor.data_ptr(), _TYPE_CODES[tensor.dtype], shape)
+    open_library().nvte_set_tensor_param(ctypes.byref(handle), part, ctypes.byref(data))
 
 
 def rmsnorm_forward(
@@ -105,6 +111,31 @@ def rmsnorm_forward(
     arguments = (rows, weight.contiguous().view(-1), ctypes.c_float(eps), y, rstd)
     _call(open_library().nvte_rmsnorm_fwd, arguments, x.device, sm_margin, zero_centered_gamma)
     return y.view(x.shape), rstd
+
+
+def rmsnorm_forward_fp8(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    *,
+    scale: torch.Tensor,
+    amax: torch.Tensor,
+    fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    zero_centered_gamma: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Delayed scaling. Returns the data as a matrix, the scale's inverse, and rstd."""
+    rows = _rows_of(x, weight)
+    for name, tensor in (("scale", scale), ("amax", amax)):
+        _check_like(name, tensor, torch.Size([1]), torch.float32, x.device)
+    data, scale_inv = torch.empty_like(rows, dtype=fp8_dtype), torch.empty_like(scale)
+    rstd = rows.new_empty(len(rows), dtype=torch.float32)
+    with ExitStack() as cleanup:
+        y = handle_of(data, cleanup)
+        for part, tensor in ((_SCALE, scale), (_AMAX, amax), (_ROWWISE_SCALE_INV, scale_inv)):
+            _set_part(y, part, tensor)
+        arguments = (rows, weight.contiguous().view(-1), ctypes.c_float(eps), y, rstd)
+        _call(open_library().nvte_rmsnorm_fwd, arguments, x.device, 0, zero_centered_gamma)
+    return data, scale_inv, rstd
 
 
 def rmsnorm_backward(
@@ -182,7 +213,7 @@ def _check_like(
 
 def _call(
     function: Callable[..., None],
-    arguments: Sequence[torch.Tensor | ctypes.c_float],
+    arguments: Sequence[torch.Tensor | ctypes.c_float | ctypes.c_void_p],
     device: torch.device,
     sm_margin: int,
     zero_centered_gamma: bool,

@@ -16,6 +16,12 @@ struct bf16 {
 struct f16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
 
 template <class A, class B>
 constexpr bool kSameType = false;

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pytriton_ops.norm.functional import checked_eps
-from pytriton_ops.norm.quantized import torch_backend
+from pytriton_ops.norm.quantized import plan, torch_backend
 from pytriton_ops.norm.quantized.problem import PER_TENSOR, QuantizedProblem, Recipe, Scaling
 from pytriton_ops.runtime import groups
 from pytriton_ops.runtime.backends import Backend
@@ -19,7 +19,7 @@ forward = Operator(
     "quantized_rms_norm",
     QuantizedProblem,
     results=7,
-    plan=lambda problem, plan: [],
+    plan=plan.forward,
     plain=torch_backend.forward,
     mutates={"amax": "Tensor(a!)?"},
 )

@@ -15,6 +15,7 @@ Scaling = Literal["delayed", "current", "block", "mxfp8"]
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 PER_TENSOR = ("delayed", "current")
 SPANS = {"block": 128, "mxfp8": 32}  # how many values share a scale
+LINE_PADDING = {"block": 4, "mxfp8": 128}  # scales are stored for a multiple of so many lines
 
 
 class Recipe(NamedTuple):
@@ -82,7 +83,7 @@ class QuantizedProblem(Problem):
         return min(torch.finfo(torch.float32).max, of_block or torch.inf)
 
     def obstacle(self) -> str | None:
-        return "its FP8 kernels are not written yet"
+        return why_no_fp8(self.device) or self.norm.obstacle()
 
     def check(self) -> None:
         norm, recipe = self.norm, self.recipe
@@ -143,6 +144,13 @@ class QuantizedProblem(Problem):
             *norm.results()[1:3],
             one_float if recipe.scaling == "current" else None,
         )
+
+
+def why_no_fp8(device: torch.device) -> str | None:
+    """Why a GPU lacks the instruction that converts to FP8, if it does."""
+    if device.type == "cuda" and (version := torch.cuda.get_device_capability(device)) < (8, 9):
+        return f"{device} is sm_{version[0]}{version[1]}, and FP8 needs sm_89 or later"
+    return None
 
 
 def round_up(size: int, multiple: int) -> int:

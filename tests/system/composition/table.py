@@ -68,8 +68,13 @@ def norm_into(backend, number, x, weight, into):
 
 
 def quantized(backend, number, **tensors):
-    result = ops.quantized_rms_norm(**tensors, eps=number, scaling="delayed", backend="torch")
+    result = ops.quantized_rms_norm(**tensors, eps=number, scaling="delayed", backend=backend)
     return result.data.view(torch.uint8), result.scale_inv, result.rstd, result.residual
+
+
+def quantized_in_blocks(backend, number, x, weight):
+    q = ops.quantized_rms_norm(x, weight, number, scaling="block", columnwise=True, backend=backend)
+    return [each.view(torch.uint8) if each.itemsize == 1 else each for each in q[:5]]
 
 
 def mtp_loss(backend, number, token_losses, mask, counts, main_count):
@@ -171,8 +176,10 @@ TABLE = {
         NORM | {"residual": ROWS, "scale": positive(1)},
         state={"amax": zeros(1)},
         number=0.125,
-        has_kernels=False,
         refuses={"transform": "amax is given"},
+    ),
+    "quantized_rms_norm in blocks": Entry(
+        "quantized_rms_norm", quantized_in_blocks, NORM, number=0.125
     ),
     "router_losses": Entry("router_losses", router, ROUTER, "logits", number=1.0),
     "router_losses per sequence": Entry(

@@ -1,0 +1,1 @@
+"""The Triton kernels of the norm with FP8 output."""

@@ -1,0 +1,57 @@
+"""The copies whose scales depend on other rows.
+
+Those are the columnwise copy of a block recipe, and both copies of current scaling. The kernel
+makes y again from h and rstd, so y is never stored.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common.dependent_launch import wait_for_previous_kernel
+from ..norm.tiles import load_gamma, load_rstd, load_tile, store_tile
+from .cast import output_of
+from .scales import block_amax, scale_for, store_block_scales
+from .tile import own_tile, store_transposed
+
+
+@triton.jit
+def quantized_norm_tiles(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    weight: "tl.tensor | None",
+    rstds: tl.tensor,
+    amax: "tl.tensor | None",
+    data: "tl.tensor | None",
+    columnwise_data: "tl.tensor | None",
+    scale_inv: tl.tensor,
+    shape: tl.tuple,
+    rows: tl.tensor,
+    amax_epsilon: tl.tensor,
+    largest_scale: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """With a block recipe, a tile is one block high."""
+    down, own_rows, columns = own_tile(config)
+    limits = amax_epsilon, largest_scale
+    wait_for_previous_kernel(config.wait)
+    h = load_tile(x, x_strides, own_rows, columns, shape, config)
+    xhat = h * load_rstd(rstds, own_rows, shape)
+    y = output_of(xhat, load_gamma(weight, columns, config), x, config)
+
+    if config.span:
+        tl.static_assert(config.rows == config.span)
+        factors, inverses = scale_for(block_amax(y, 0), limits, config)
+        store_block_scales(scale_inv, inverses, columns, down, config.hidden, rows, True, config)
+        scaled = y * factors[None, :]
+    else:
+        factor, inverse = scale_for(tl.load(amax), limits, config)
+        tl.store(scale_inv, inverse, tl.program_id(0) == 0)
+        scaled = y * factor
+
+    if data is not None:
+        store_tile(data, scaled, own_rows, columns, shape, config)
+    if config.mxfp8:
+        store_tile(columnwise_data, scaled, own_rows, columns, shape, config)
+    elif columnwise_data is not None:
+        cast = scaled.to(columnwise_data.dtype.element_ty)
+        store_transposed(columnwise_data, cast, own_rows, columns, rows, config)

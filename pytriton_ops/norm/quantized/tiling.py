@@ -1,0 +1,111 @@
+"""The compile-time choices of the quantised norm's kernels, in CUDA and in Triton."""
+
+import torch
+
+from pytriton_ops.norm import rules
+from pytriton_ops.norm.layout import RowLayout, alignment, narrowest_access
+from pytriton_ops.norm.plan import TILINGS
+from pytriton_ops.norm.problem import ForwardProblem
+from pytriton_ops.norm.quantized.problem import SPANS, QuantizedProblem, round_up
+from pytriton_ops.norm.tiling import Tiled
+from pytriton_ops.runtime.kernel import Constant
+from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
+from pytriton_ops.runtime.problem import WIDEST_ACCESS
+
+PATCH = 8  # a thread of a tile takes this many rows and columns
+_TILE_THREADS = 128
+_REGISTERS_PER_SM = 65536
+
+
+def rows(problem: QuantizedProblem, layout: RowLayout, plan: Plan, writes_rowwise: bool) -> Tiled:
+    """The norm's own division of a row, since the order of its sum follows from that."""
+    norm = problem.norm
+    tiled = TILINGS[plan.language].forward(norm, layout, plan.device, rules.RULES)
+    threads = tiled.kernel.threads
+    constants = {**tiled.kernel.constants, **_of_recipe(problem), "writes_rowwise": writes_rowwise}
+    if plan.language == "cuda":
+        columns = int(tiled.kernel.constants["chunks"]) * int(tiled.kernel.constants["chunk"])  # type: ignore[arg-type]
+        registers = _row_registers(problem, layout, columns)
+        resident = min(plan.device.threads_per_sm, _REGISTERS_PER_SM // registers)
+        constants |= {"team_rows": 1, "blocks_per_sm": max(1, resident // threads)}
+        tiled = tiled._replace(rows_per_block=threads // constants["row_threads"])  # type: ignore[operator]
+    is_read_again = problem.recipe.scaling == "current" or (
+        problem.recipe.scaling in SPANS and problem.recipe.columnwise
+    )
+    return tiled._replace(
+        kernel=Kernel("quantized/quantized_norm_rows", threads, constants),
+        reads_once=tiled.reads_once and not is_read_again,
+    )
+
+
+def _row_registers(problem: QuantizedProblem, layout: RowLayout, columns: int) -> int:
+    """The fewest with which a CUDA thread that holds so many columns does not spill."""
+    norm = problem.norm
+    is_aligned = narrowest_access(norm, layout, norm.x, norm.residual) == WIDEST_ACCESS
+    dtypes = [info.dtype for info in (norm.x, norm.residual, norm.weight) if info]
+    is_light = is_aligned and all(each.itemsize == 2 for each in (*dtypes, norm.normalized_dtype))
+    if is_light and columns <= 16:
+        divides = problem.recipe.scaling == "block" and not problem.power_of_two_scales
+        is_plain = layout.levels == 1 and not norm.residual and norm.hidden >= 256
+        return 32 if is_plain and not divides else 64
+    return 64 if is_light and norm.hidden <= 16384 else 128
+
+
+def tiles(
+    problem: QuantizedProblem, stored: ForwardProblem, layout: RowLayout, plan: Plan
+) -> Tiled:
+    """`stored` is the norm of x + residual as the first kernel stored it."""
+    recipe, weight = problem.recipe, stored.weight
+    # Triton sums across warps dearly, so its tile is only one block high.
+    shape = (32, 256) if plan.language == "triton" and recipe.scaling == "mxfp8" else (128, 64)
+    is_aligned = narrowest_access(stored, layout, stored.x) == WIDEST_ACCESS
+    is_light = is_aligned and stored.x.dtype.itemsize == stored.out_dtype.itemsize == 2
+    constants = {
+        **_of_recipe(problem),
+        "normalized": stored.x.dtype,
+        "x_alignment": layout.alignment(stored.x),
+        "weight": weight.dtype if weight else torch.float32,
+        "has_weight": weight is not None,
+        "weight_alignment": alignment(weight, stored.hidden) if weight else WIDEST_ACCESS,
+        "writes_rowwise": recipe.scaling == "current" and bool(recipe.rowwise),
+        "writes_columnwise": bool(recipe.columnwise),
+        "blocks_per_sm": 5 if is_light else 3,
+    }
+    return _tiled("quantized_norm_tiles", problem, *shape, constants)
+
+
+def transpose(problem: QuantizedProblem) -> Tiled:
+    return _tiled("quantized_transpose", problem, 128, 64, {"fp8": problem.recipe.fp8_dtype})
+
+
+def _tiled(
+    name: str, problem: QuantizedProblem, rows: int, columns: int, constants: dict[str, Constant]
+) -> Tiled:
+    norm = problem.norm
+    padded_hidden = round_up(norm.hidden, 128 if problem.recipe.scaling == "mxfp8" else 1)
+    across = ceil_div(padded_hidden, columns)
+    shape = {
+        "rows": rows,
+        "columns": columns,
+        "tiles_across": across,
+        "chunk": PATCH,
+        "whole_patches": norm.rows % PATCH == 0,
+    }
+    return Tiled(Kernel(f"quantized/{name}", _TILE_THREADS, shape | constants), rows, across)
+
+
+def _of_recipe(problem: QuantizedProblem) -> dict[str, Constant]:
+    recipe, output = problem.recipe, problem.norm.out_dtype
+    return {
+        "fp8": recipe.fp8_dtype,
+        "largest_fp8": int(torch.finfo(recipe.fp8_dtype).max),
+        "span": SPANS.get(recipe.scaling, 0),
+        "mxfp8": recipe.scaling == "mxfp8",
+        "scale_inv": torch.uint8 if recipe.scaling == "mxfp8" else torch.float32,
+        "power_of_two_scales": problem.power_of_two_scales,
+        "swizzled_scales": bool(recipe.swizzled_scales),
+        "output": output,
+        # Triton takes dtypes from pointers, and y has none.
+        "output_is_bf16": output == torch.bfloat16,
+        "output_is_f16": output == torch.float16,
+    }

@@ -1,0 +1,26 @@
+"""What the compilers made of the kernels. `make test-long` compiles many more variants."""
+
+import pytest
+
+from pytriton_ops.runtime.launch import compile_variant
+from tests.norm.compiled import assert_waits_before_it_touches_memory, opcodes_of
+from tests.norm.inputs import BF16
+from tests.norm.quantized.compiled import assert_no_spills, steps
+
+
+@pytest.mark.parametrize(("arch", "scaling"), [(89, "current"), (100, "mxfp8"), (120, "block")])
+def test_no_spills_on_other_gpus(backend, arch, scaling):
+    """The counted targets cover every recipe on sm_90."""
+    assert_no_spills(backend, arch, scaling, 7168, BF16)
+
+
+def test_accesses_are_wide_and_the_second_kernel_waits(backend, scaling):
+    first, second = (
+        compile_variant(step.kernel, 90) for step in steps(backend, 90, scaling, 4096, BF16)
+    )
+    assert_waits_before_it_touches_memory(second)
+    code = opcodes_of(first) + opcodes_of(second)
+    assert not any("16" in each or "U8" in each for each in code if each.startswith("LDG"))
+    assert "STG.E.64" in code and "STG.E.U16" not in code
+    if scaling in ("block", "mxfp8"):
+        assert not any(each.startswith(("MUFU.RCP", "CALL")) for each in code)  # nothing divides
