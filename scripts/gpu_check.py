@@ -140,7 +140,8 @@ class Check:
         self.together({"tests": [self.tests()], "sanitizer": self.sanitizers()})
         filters = shlex.split(self.options.bench_args)
         self.together({"benchmark": [self.measure("benchmark", "bench", *filters)]})
-        self.together({"sweep": [self.measure("sweep", "bench.sweep")]})
+        rules = shlex.split(self.options.sweep_args)
+        self.together({"sweep": [self.measure("sweep", "bench.sweep", *rules)]})
 
     def together(self, stages: Mapping[str, list[Step]]) -> bool:
         """Returns whether every step that was asked for passed."""
@@ -169,12 +170,18 @@ class Check:
         install = ["-m", "pip", "install", *offline, "--ignore-installed", "--editable", "."]
         return Step("build", [PYTHON, *install])
 
-    def every_kernel(self, *backends: str) -> list[str]:
+    def module(self, *arguments: str) -> list[str]:
         simulator = ["-m", "gpusim"] if self.options.rehearse else []
-        return [PYTHON, *simulator, "-m", "bench.every_kernel", *backends]
+        return [PYTHON, *simulator, "-m", *arguments]
 
     def kernels(self) -> list[Step]:
-        return [Step(f"{name} kernels", self.every_kernel(name)) for name in ("cuda", "triton")]
+        return [
+            Step("self-check", self.module("pytriton_ops")),
+            *(
+                Step(f"{backend} kernels", self.module("bench.every_kernel", backend))
+                for backend in ("cuda", "triton")
+            ),
+        ]
 
     def main_shapes(self) -> Step:
         shapes = ["24x512"] if self.options.rehearse else MAIN_SHAPES
@@ -199,8 +206,9 @@ class Check:
             return [Step(name, [], status=NOT_INSTALLED, note=note)]
         # torch and Triton probe the driver with calls that are meant to fail.
         flags = ["--error-exitcode", "1", "--report-api-errors", "no"]
+        kernels = self.module("bench.every_kernel")
         return [
-            Step(tool, [program, "--tool", tool, *flags, *self.every_kernel()], environment)
+            Step(tool, [program, "--tool", tool, *flags, *kernels], environment)
             for tool in SANITIZER_TOOLS
         ]
 
@@ -228,6 +236,7 @@ def main() -> int:
     parser.add_argument("--stage", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--pytest-args", default="", help="paths or filters for the tests")
     parser.add_argument("--bench-args", default="", help="filters for the benchmark")
+    parser.add_argument("--sweep-args", default="", help="such as '--rule evict_first_on'")
     parser.add_argument("--rehearse", action="store_true", help="take every step on the simulator")
     options = parser.parse_args()
     if not 0 < options.minutes < 1e4:

@@ -34,6 +34,7 @@ CUDA_ONLY = [
 ]
 CUDA_ONLY.append(Case("exact", (2048, 4096)))
 RUNS = [(name, case) for case in BOTH for name in OURS] + [("cuda", case) for case in CUDA_ONLY]
+RUNS += [("triton", case) for case in CUDA_ONLY if case.width in (2880, 5120)]
 
 
 @cache
