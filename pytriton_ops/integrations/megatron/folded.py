@@ -74,6 +74,11 @@ def _folds_latent_norms(layer: Any, config: TransformerConfig) -> bool:
 def obstacle_to_unfolding(layer: Any, fold: Fold, config: TransformerConfig) -> str | None:
     if fold.linear == "mlp.linear_fc1" and class_of(slot_at(layer, "mlp")) is not MLP:
         return f"{class_of(slot_at(layer, 'mlp')).__name__} needs its norm inside the linear layer"
+    if config.tp_comm_overlap:
+        return (
+            "with tp_comm_overlap, Megatron overlaps the backward's communication, and obeys "
+            "tp_comm_overlap_disable_qkv and _fc1, only in a linear layer that holds its norm"
+        )
     if (
         fold.norm == "self_attention.q_layernorm"
         and config.tensor_model_parallel_size > 1

@@ -37,6 +37,7 @@ class FusedLossRouter(TopKRouter):
         if self.get_aux_loss_coeff("global_aux_loss") > 0:
             # Megatron's float counts are cast with the model, and bf16 cannot hold 257.
             self.global_tokens_per_expert = self.get_buffer("global_tokens_per_expert").long()
+            self.ga_steps = self.get_buffer("ga_steps").long()
 
     def routing(
         self,
@@ -94,6 +95,8 @@ class FusedLossRouter(TopKRouter):
             for kind in kinds:
                 share = passes[kind].aux.detach() / self.get_aux_loss_coeff(kind)
                 self._log_balance(kind, share, packed)
+            if "global_aux_loss" in kinds:
+                self.ga_steps += 1  # the loss does not need it, but Megatron's callers read it
             if z_kind:
                 mean = passes[z_kind].z.detach() * (group.size() / z_coeff / self._repeats)
                 self._log("z_loss", mean, avg_group=self.tp_dp_cp_group)

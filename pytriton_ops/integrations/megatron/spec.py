@@ -139,6 +139,10 @@ class _Conversion:
             return f"config.normalization is {self.config.normalization!r}"
         if built not in _STOCK_NORMS:
             return f"{_name(built)} is not one of Megatron's RMSNorm builders"
+        if self.config.batch_invariant_mode:
+            return "batch_invariant_mode promises the bits of generation, which has the stock norm"
+        if name == "out_norm" and self.config.gdn_gated_output_norm_fusion:
+            return "gdn_gated_output_norm_fusion computes it, and accepts only the stock module"
         if name == "k_norm":
             return "the sparse-attention indexer builds a LayerNorm here"
         if name in _QK_SLOTS and self.config.fused_single_qkv_rope:

@@ -149,8 +149,20 @@ def test_logs_and_counts_once_under_recompute(kind):
     assert logged() == pytest.approx(
         {"load_balancing_loss": AUX, "global_load_balancing_loss": AUX}
     )
-    assert router.global_tokens_per_expert.tolist() == [3, 1]
+    assert router.global_tokens_per_expert.tolist() == [3, 1] and router.ga_steps == 1
     assert_close(logits.grad[:, 0].cpu(), AUX_GRAD)
+
+
+def test_microbatches_are_counted_until_megatron_resets_them():
+    router = router_of(**GLOBAL).bfloat16()
+    for _ in range(3):
+        router.routing(logits_of(BATCH))
+    assert router.ga_steps == 3
+    router.ga_steps.fill_(256)
+    router.routing(logits_of(BATCH))
+    assert router.ga_steps.item() == 257  # which bf16 cannot hold
+    router.reset_global_aux_loss_tracker()
+    assert router.ga_steps == 0
 
 
 def test_each_sequence_is_a_mean_over_its_own_tokens():

@@ -177,6 +177,16 @@ def test_a_latent_query_norm_stays_folded_if_megatron_would_sum_it_twice(sequenc
     [
         (local_layer(), {"normalization": "LayerNorm"}, "input_layernorm", "is 'LayerNorm'"),
         (te_layer(), {"normalization": "LayerNorm"}, "mlp.linear_fc1", "is 'LayerNorm'"),
+        (te_layer(), {"tp_comm_overlap": True}, "mlp.linear_fc1", "tp_comm_overlap"),
+        (te_layer(), {"tp_comm_overlap": True}, "self_attention.linear_qkv", "tp_comm_overlap"),
+        (te_layer(), {"batch_invariant_mode": True}, "mlp.linear_fc1", "batch_invariant_mode"),
+        (local_layer(), {"batch_invariant_mode": True}, "input_layernorm", "batch_invariant_mode"),
+        (
+            hybrid_stack_spec,
+            {"batch_invariant_mode": True},
+            "kda_layer.self_attention.out_norm",
+            "batch_invariant_mode",
+        ),
         (local_layer(qk_l2_norm=True), {}, "self_attention.q_layernorm", "L2Norm is not"),
         (
             te_layer(qk_layernorm=True),
