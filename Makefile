@@ -14,7 +14,8 @@ find_python = $(or $(PYTHON),$$(scripts/find_python.sh $(1)))
 
 .PHONY: setup demo test lint format bench test-torch211 test-te test-long clean
 
-setup: $(VENV)/.installed $(VENV)/te-core/.installed $(VENV)/torchao/.installed
+setup: $(VENV)/.installed $(VENV)/te-core/.installed $(VENV)/torchao/.installed \
+	$(VENV)/te-python/.installed
 
 demo: setup
 	$(PY) -m examples.demo $(ARGS)
@@ -76,6 +77,11 @@ $(OLDEST_VENV)/.installed: pyproject.toml $(RUNTIME_SOURCES) | $(OLDEST_VENV)/bi
 # So does torchao, whose FP8 references the tests use: transformers imports it wherever it can.
 $(VENV)/torchao/.installed: | $(VENV)/.installed
 	$(PIP) --no-deps --upgrade --target $(@D) torchao==$(TORCHAO_VERSION)
+	@touch $@
+
+# TE's Python modules alone, which the tests run over a stand-in for its binding.
+$(VENV)/te-python/.installed: | $(VENV)/.installed
+	$(PIP) --no-deps --upgrade --target $(@D) transformer-engine==$(TE_VERSION)
 	@touch $@
 
 $(VENV)/te-full/.installed: | $(VENV)/.installed

@@ -9,9 +9,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 install() { "$python" -m pip install --quiet --disable-pip-version-check "$@"; }
 
-# TE's Python dependencies change nothing else, so they go into the environment itself.
-install ninja wheel einops onnx onnxscript pydantic importlib-metadata nvdlfw-inspect \
-  'nvidia-cudnn-frontend>=1.29'
+# The build's dependencies change nothing else, so they go into the environment itself.
+install ninja wheel 'nvidia-cudnn-frontend>=1.29'
 
 # torch's own wheels hold the other CUDA headers.
 install --no-deps --target "$scratch" "nvidia-cuda-crt==$cuda.*" "nvidia-cuda-cccl==$cuda.*"

@@ -1,0 +1,1 @@
+"""`python -m pytriton_ops.run SCRIPT ARGS` runs a training script on our kernels, unchanged."""

@@ -1,0 +1,49 @@
+"""Runs Transformer Engine's real Python modules without building its torch binding.
+
+`binding.py` stands in for that. Its norms are TE's shipped kernels, its quantisers are the
+plain-torch references, and its matrix product dequantises.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from pytriton_ops.run.import_hook import when_imported
+from tests.oracles import te_library
+
+PACKAGE = Path(sys.prefix, "te-python")
+
+
+def unavailable_reason():
+    if not (PACKAGE / "transformer_engine").is_dir():
+        return "needs TE's Python package: run `make setup`"
+    return None
+
+
+def install():
+    """Call it in a process of its own: Megatron behaves differently once it can import TE."""
+    from tests.oracles.te_stand_in import binding
+
+    te_library.open_library()
+    os.environ.update(
+        NVTE_PROJECT_BUILDING="1",  # or TE would look for its libraries beside its package
+        NVTE_TORCH_COMPILE="0",
+        NVTE_UNFUSED_FP8_UPDATE="1",  # TE then updates delayed scales in Python
+        NVTE_FLASH_ATTN="0",
+        NVTE_FUSED_ATTN="0",
+        NVTE_MASKED_SOFTMAX_FUSION="0",
+    )
+    sys.path.append(str(PACKAGE))
+    sys.modules["transformer_engine_torch"] = binding.module()
+    sys.modules["transformer_engine.jax"] = None
+    when_imported("transformer_engine.common", _load_no_binding)
+    when_imported("transformer_engine.pytorch.quantization", allow_every_recipe)
+
+
+def allow_every_recipe():
+    """A matrix product that dequantises needs no Blackwell."""
+    sys.modules["transformer_engine.pytorch.quantization"]._MXFP8_SUPPORT = True, ""
+
+
+def _load_no_binding():
+    sys.modules["transformer_engine.common"].load_framework_extension = lambda framework: None

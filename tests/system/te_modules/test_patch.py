@@ -1,0 +1,375 @@
+"""Our kernels under TE's modules. CI runs this over the stand-in, and `make test-te` over TE."""
+
+# ruff: noqa: E402
+import sys
+import types
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.system.te_modules.importing import import_te
+
+te = import_te()
+
+import transformer_engine
+import transformer_engine_torch as tex
+from transformer_engine.common import recipe as te_recipes
+
+import gpusim
+from pytriton_ops import quantized_rms_norm, rms_norm_forward
+from pytriton_ops.integrations.transformer_engine import patch, recipes
+from tests.oracles import te_stand_in
+from tests.oracles.te_stand_in import matrix_product, quantizing
+from tests.support.accuracy import assert_accurate, assert_same_bits, reference, relative_rms_error
+from tests.support.device import no_synchronisation, record
+
+pytestmark = pytest.mark.filterwarnings("error:.*pytriton_ops")
+
+ROWS, WIDTH = 64, 128
+NAMES = ("rmsnorm_fwd", "rmsnorm_bwd", "rmsnorm_bwd_add")
+SCALINGS = ("delayed", "current", "block", "mxfp8")
+BF16, E4M3, E5M2 = te.DType.kBFloat16, te.DType.kFloat8E4M3, te.DType.kFloat8E5M2
+
+
+@pytest.fixture(autouse=True)
+def kernels_without_ptx(monkeypatch):
+    """On the simulator, even the real binding needs the stand-ins for these."""
+    monkeypatch.setenv("PYTRITON_OPS_BACKEND", "torch")  # the only one with FP8 output
+    if gpusim.is_active():
+        monkeypatch.setattr(tex, "generic_gemm", matrix_product.generic_gemm)
+        monkeypatch.setattr(tex, "quantize", quantizing.quantize)
+        monkeypatch.setattr(tex, "dequantize", quantizing.dequantize)
+        monkeypatch.setenv("NVTE_UNFUSED_FP8_UPDATE", "1")
+        te_stand_in.allow_every_recipe()
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().cuda()
+
+
+def inputs():
+    return normal(ROWS, WIDTH), normal(WIDTH, seed=1)
+
+
+def quantizer_for(scaling, dtype=E4M3, **fields):
+    if scaling == "mxfp8" and not te.is_mxfp8_available():
+        pytest.skip("needs a GPU with MXFP8")
+    usage = {"rowwise": True, "columnwise": True}
+    quantizer = {
+        "delayed": lambda: te.Float8Quantizer(*torch.tensor([3.0, 0.5]).cuda(), dtype, **usage),
+        "current": lambda: te.Float8CurrentScalingQuantizer(dtype, "cuda", **usage),
+        "block": lambda: te.Float8BlockQuantizer(dtype, **usage, block_scaling_dim=1),
+        "mxfp8": lambda: te.MXFP8Quantizer(dtype, **usage),
+    }[scaling]()
+    vars(quantizer).update(fields)
+    return quantizer
+
+
+def forward(quantizer, ln_out=None, zero_centered=False):
+    return tex.rmsnorm_fwd(*inputs(), 1e-5, ln_out, quantizer, BF16, 0, zero_centered)
+
+
+def assert_only_ours(activity):
+    assert any("norm" in name for name in activity.kernel_names)
+    assert not any("transformer_engine" in name for name in activity.kernel_names)
+
+
+def namespaces_with(function):
+    modules = {name: each for name, each in sys.modules.items() if "transformer_engine" in name}
+    return {name for name, each in modules.items() if each and function in vars(each).values()}
+
+
+def test_every_name_is_rebound_and_put_back(monkeypatch):
+    theirs = {name: getattr(tex, name) for name in NAMES}
+    before = {name: namespaces_with(function) for name, function in theirs.items()}
+    assert "transformer_engine.pytorch.ops.basic.rmsnorm" in before["rmsnorm_fwd"]
+    late = types.ModuleType("late")
+    with patch() as patched:
+        assert {name: namespaces_with(getattr(tex, name)) for name in NAMES} == before
+        assert not any(map(namespaces_with, theirs.values()))
+        late.rmsnorm_fwd = tex.rmsnorm_fwd
+        monkeypatch.setitem(sys.modules, "late", late)
+        with pytest.raises(RuntimeError, match="already patched"):
+            patch()
+    assert {name: namespaces_with(function) for name, function in theirs.items()} == before
+    assert late.rmsnorm_fwd is theirs["rmsnorm_fwd"]
+    with patch():
+        patched.undo()  # it is no longer the one in place
+        assert tex.rmsnorm_fwd is not theirs["rmsnorm_fwd"]
+
+
+def test_refusals(monkeypatch):
+    with pytest.raises(ValueError, match="backend is 'hip'"):
+        patch(backend="hip")
+    monkeypatch.setattr(transformer_engine, "__version__", "2.200.0")
+    with pytest.raises(ImportError, match=r"version 2\.200\.0.* only 2\.20\.x"):
+        patch()
+
+
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_a_norm_that_is_already_built(backend, zero_centered):
+    (x, weight), dy = inputs(), normal(ROWS, WIDTH, seed=2)
+    norm = te.RMSNorm(WIDTH, dtype=torch.bfloat16, zero_centered_gamma=zero_centered, sm_margin=8)
+    norm.weight.data.copy_(weight)
+    with patch(backend=backend) as patched, record() as activity:
+        y = norm(x.requires_grad_())
+        y.backward(dy)
+    assert_only_ours(activity)
+    assert str(patched.report).splitlines() == [
+        "Served 2 calls, and returned 0 to TE.",
+        "  served 1: rmsnorm_fwd",
+        "  served 1: rmsnorm_bwd",
+    ]
+    expected = reference(x, weight, dy, zero_centered_gamma=zero_centered)
+    assert_accurate(y, expected.y)
+    assert_accurate(x.grad, expected.dx)
+    assert_accurate(norm.weight.grad, expected.dweight)
+
+
+def test_the_backward_with_a_residual():
+    (x, weight), (dy, add) = inputs(), normal(2, ROWS, WIDTH, seed=2)
+    block = te.ops.Sequential(te.ops.MakeExtraOutput(), te.ops.RMSNorm(WIDTH, dtype=x.dtype))
+    block[1].weight.data.copy_(weight)
+    with patch() as patched:
+        torch.autograd.backward(block(x.requires_grad_()), [dy, add])
+    assert patched.report.served == {"rmsnorm_fwd": 1, "rmsnorm_bwd_add": 1}
+    assert_accurate(x.grad, reference(x, weight, dy, add=add).dx)
+
+
+RECIPES = {
+    "bf16": None,
+    "delayed": te_recipes.DelayedScaling,
+    "current": te_recipes.Float8CurrentScaling,
+    "block": te_recipes.Float8BlockScaling,
+    "mxfp8": te_recipes.MXFP8BlockScaling,
+}
+
+
+@pytest.mark.parametrize("precision", RECIPES)
+def test_a_norm_inside_a_linear_layer(precision):
+    if precision == "mxfp8" and not te.is_mxfp8_available():
+        pytest.skip("needs a GPU with MXFP8")
+    x, weight, dy = normal(128, WIDTH), inputs()[1], normal(128, 256, seed=2)
+    layer = te.LayerNormLinear(
+        WIDTH, 256, bias=False, normalization="RMSNorm", params_dtype=x.dtype
+    )
+    layer.layer_norm_weight.data.copy_(weight)
+    layer.weight.data.copy_(normal(256, WIDTH, seed=3))
+    is_fp8 = precision != "bf16"
+    with patch() as patched:
+        with te.autocast(enabled=is_fp8, recipe=RECIPES[precision]() if is_fp8 else None):
+            out = layer(x.requires_grad_())
+        out.backward(dy)
+    assert patched.report.served == {"rmsnorm_fwd": 1, "rmsnorm_bwd": 1}
+    assert patched.report.fused == ({precision: 1} if is_fp8 else {})
+
+    matrix, dy = layer.weight.detach().cpu().double(), dy.cpu().double()
+    exact = reference(x, weight, dy @ matrix)
+    step = torch.finfo(torch.float8_e5m2 if is_fp8 else torch.bfloat16).eps
+    assert relative_rms_error(out, exact.y.value @ matrix.T) < step / 2
+    assert relative_rms_error(layer.weight.grad, dy.T @ exact.y.value) < step / 2  # by columns
+    assert relative_rms_error(x.grad, exact.dx.value) < step / 2
+
+
+@pytest.mark.parametrize(
+    ("scaling", "fields"),
+    [
+        *((scaling, {"internal": internal}) for scaling in SCALINGS for internal in (False, True)),
+        ("delayed", {"columnwise_usage": False}),
+        ("current", {"dtype": E5M2, "force_pow_2_scales": True, "amax_epsilon": 64.0}),
+        ("block", {"rowwise_usage": False, "force_pow_2_scales": False}),
+        ("mxfp8", {"optimize_for_gemm": True}),
+    ],
+)
+def test_a_fused_result_is_the_tensor_that_te_would_make(scaling, fields):
+    quantizer = quantizer_for(scaling, **fields)
+    with patch() as patched:
+        forward(quantizer)
+        out, _, rstd = forward(quantizer)
+    assert patched.report.fused == {scaling: 2}
+
+    y, expected_rstd = rms_norm_forward(*inputs())
+    assert_same_bits(rstd, expected_rstd)
+    empty = quantizer.make_empty(y.shape, dtype=y.dtype)
+    assert (type(out), out.size(), out._dtype) == (type(empty), y.shape, y.dtype)
+    assert vars(out).keys() == vars(empty).keys()
+    for name, theirs in vars(empty).items():
+        if isinstance(theirs, torch.Tensor):
+            assert (vars(out)[name].shape, vars(out)[name].dtype) == (theirs.shape, theirs.dtype)
+        elif name != "_quantizer":
+            assert vars(out)[name] == theirs, name
+    step = torch.finfo(quantizing.torch_dtype(quantizer.dtype)).eps
+    for copy in (name for name, is_there in empty.get_usages().items() if is_there):
+        assert relative_rms_error(quantizing.values_of(out, copy), y) < step / 2
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_te_can_free_a_result_by_emptying_its_tensors(scaling):
+    with patch():
+        out, _, rstd = forward(quantizer_for(scaling, internal=True))
+    tensors = [each for each in (*vars(out).values(), rstd) if isinstance(each, torch.Tensor)]
+    storages = [weakref.ref(each.untyped_storage()) for each in tensors]
+    for each in tensors:
+        each.data = torch.empty(0, dtype=each.dtype, device="cuda")
+    assert not any(storage() for storage in storages)
+
+
+def test_the_check_runs_once_and_touches_nothing_of_the_users():
+    quantizer, (x, weight) = quantizer_for("delayed"), inputs()
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
+    with patch():
+        tex.rmsnorm_fwd(x, weight / 64, 1e-5, None, quantizer, BF16, 0, False)
+        assert (quantizer.scale.item(), quantizer.amax.item()) == (3.0, 0.5)
+        with no_synchronisation():
+            tex.rmsnorm_fwd(x, weight, 1e-5, None, quantizer, BF16, 0, False)
+    largest = reference(x, weight, x).y.value.abs().max().item()
+    assert quantizer.amax.item() == pytest.approx(largest, rel=1e-6)
+    assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
+
+
+def test_only_the_real_call_is_a_collective(monkeypatch):
+    group, asked = object(), []
+
+    def spy(*args, amax_group=None, **kwargs):
+        asked.append(amax_group)
+        return quantized_rms_norm(*args, **kwargs)
+
+    monkeypatch.setattr(recipes, "quantized_rms_norm", spy)
+    with patch():  # there is no process group, so a collective of TE's would fail the check
+        forward(quantizer_for("current", with_amax_reduction=True, amax_reduction_group=group))
+    assert asked == [None, group]
+
+
+def changed(field, change):
+    def faulty(*args, **kwargs):
+        result = quantized_rms_norm(*args, **kwargs)
+        return result._replace(**{field: change(getattr(result, field))})
+
+    return faulty
+
+
+def scrambled(tensor):
+    return tensor.view(tensor.shape[::-1]).T.contiguous()
+
+
+def two_steps_off(data):
+    data = data.view(torch.uint8).clone()
+    data[-1, -1] ^= 2
+    return data
+
+
+def one_step_off(data):
+    data = data.view(torch.uint8).clone()
+    data[-1, -1] ^= 1
+    return data
+
+
+def without_amax(*args, amax, **kwargs):
+    return quantized_rms_norm(*args, amax=amax.clone(), **kwargs)
+
+
+def never_swizzled(*args, **kwargs):
+    return quantized_rms_norm(*args, **kwargs | {"swizzled_scales": False})
+
+
+@pytest.mark.parametrize(
+    ("scaling", "fault", "message"),
+    [
+        ("delayed", changed("data", two_steps_off), "in _data"),
+        ("delayed", changed("scale_inv", torch.reciprocal), "in _scale_inv"),
+        ("delayed", without_amax, "in amax"),
+        ("current", changed("data", one_step_off), "in _data"),
+        ("current", mock.Mock(side_effect=RuntimeError("no\nkernel")), "not be checked: no$"),
+        ("block", changed("columnwise_scale_inv", scrambled), "in _columnwise_scale_inv"),
+        ("block", changed("columnwise_data", lambda data: data.T), "shape or dtype"),
+        ("block", changed("scale_inv", lambda scales: scales.flip(1)), "in _rowwise_scale_inv"),
+        ("mxfp8", changed("columnwise_data", scrambled), "in _columnwise_data"),
+        ("mxfp8", never_swizzled, "in _rowwise_scale_inv"),
+    ],
+)
+def test_a_fault_in_the_fused_output_never_reaches_the_model(monkeypatch, scaling, fault, message):
+    monkeypatch.setattr(recipes, "quantized_rms_norm", fault)
+    assert_not_fused(monkeypatch, quantizer_for(scaling, optimize_for_gemm=True), message)
+
+
+def assert_not_fused(monkeypatch, quantizer, message, *, by_te=None):
+    """TE's quantiser follows our norm where that is TE's own path, and otherwise TE serves."""
+    if by_te is None:
+        by_te = isinstance(quantizer, te.Float8Quantizer | te.Float8CurrentScalingQuantizer)
+    monkeypatch.setattr(tex, "rmsnorm_fwd", theirs := mock.Mock())
+    with patch() as patched, pytest.warns(UserWarning, match=message) as warned:
+        out, again = forward(quantizer), forward(quantizer)
+    report = patched.report
+    assert len(warned) == 1 and not report.fused
+    assert report.returned_to_te.total() == theirs.call_count == 2 * by_te
+    assert report.quantized_by_te.total() == report.served.total() == 2 * (not by_te)
+    if by_te:
+        assert out is again is theirs.return_value and theirs.call_args.args[4] is quantizer
+    else:
+        expected = quantizer.quantize_impl(rms_norm_forward(*inputs())[0])
+        assert_same_bits(out[0]._rowwise_data, expected._rowwise_data)
+
+
+@pytest.mark.parametrize("scaling", ["delayed", "block"])
+def test_nothing_is_checked_during_a_capture(monkeypatch, scaling):
+    quantizer = quantizer_for(scaling)
+    capturing = mock.Mock(return_value=True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)
+    assert_not_fused(monkeypatch, quantizer, "while a CUDA graph is captured")
+    with patch() as patched, pytest.warns(UserWarning, match="captured"):
+        for capturing.return_value in (True, False, True):
+            forward(quantizer)
+    assert patched.report.fused == {scaling: 2}
+
+
+def test_square_blocks_are_left_to_tes_quantizer(monkeypatch):
+    assert_not_fused(monkeypatch, quantizer_for("block", block_scaling_dim=2), "square blocks")
+
+
+def test_a_subclass_of_a_quantizer_goes_to_te(monkeypatch):
+    quantizer = type("Custom", (te.MXFP8Quantizer,), {})(E4M3)
+    assert_not_fused(monkeypatch, quantizer, "no fused kernel for Custom", by_te=True)
+
+
+@pytest.mark.parametrize("hadamard", [False, True])
+def test_nvfp4_follows_our_norm_only_where_te_runs_it_apart(monkeypatch, hadamard):
+    quantizer = te.NVFP4Quantizer(with_rht=hadamard, with_post_rht_amax=hadamard)
+    monkeypatch.setattr(tex, "quantize", lambda y, _: types.SimpleNamespace(_rowwise_data=y))
+    assert_not_fused(monkeypatch, quantizer, "NVFP4Quantizer", by_te=not hadamard)
+
+
+def test_an_output_buffer_goes_to_te():
+    buffer = torch.zeros(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda")
+    with patch() as patched, pytest.warns(UserWarning, match="output buffer"):
+        assert forward(None, ln_out=buffer)[0] is buffer
+    assert_accurate(buffer, reference(*inputs(), buffer).y)
+    assert str(patched.report).splitlines() == [
+        "Served 0 calls, and returned 1 to TE.",
+        "  returned to TE 1: the caller gave an output buffer",
+    ]
+
+
+@pytest.mark.parametrize("reason", ["IN_WTYPE", "sm_75", "not a matrix", "is quantised"])
+def test_all_three_functions_return_what_we_would_serve_worse(monkeypatch, reason):
+    x, weight = inputs()
+    if reason == "IN_WTYPE":
+        monkeypatch.setenv("NVTE_ZERO_CENTERED_GAMMA_IN_WTYPE", "1")
+        monkeypatch.setenv("NVTE_NORM_FWD_USE_CUDNN", "1")
+    elif reason == "sm_75":
+        functions = "pytriton_ops.integrations.transformer_engine.functions"
+        monkeypatch.setattr(f"{functions}.why_not", lambda *_: "cuda:0 is sm_75")
+    else:
+        x = x[None] if reason == "not a matrix" else quantizer_for("current")(x)
+    calls = {
+        "rmsnorm_fwd": (x, weight, 1e-5, None, None, BF16, 8, True),
+        "rmsnorm_bwd": ("dy", x, "rstd", weight, 8, True),
+        "rmsnorm_bwd_add": ("dy", x, "add", "rstd", weight, 8, True),
+    }
+    for name in NAMES:
+        monkeypatch.setattr(tex, name, lambda *arguments, name=name: (name, *map(id, arguments)))
+    with patch() as patched, pytest.warns(UserWarning, match=reason):
+        for name, arguments in calls.items():
+            assert getattr(tex, name)(*arguments) == (name, *map(id, arguments))
+    assert patched.report.returned_to_te.total() == 3 and not patched.report.served
