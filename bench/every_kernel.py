@@ -13,7 +13,7 @@ from bench.cases import SMALL_SUITE, TOPK, Case
 from bench.inputs import make_inputs
 from bench.providers import OURS, PROVIDERS
 from bench.reference import check_one
-from pytriton_ops import router_losses
+from pytriton_ops import cross_entropy, router_losses
 from pytriton_ops.norm.quantized.problem import Scaling, why_no_fp8
 from pytriton_ops.self_check import fp8
 
@@ -38,6 +38,8 @@ def run(backend: str) -> None:
     _check_fp8(backend)
     _check_sequence_loss(backend)
     print(f"{backend}, router by sequence: right", flush=True)
+    _check_cross_entropy(backend)
+    print(f"{backend}, cross entropy: right", flush=True)
 
 
 def _check_fp8(backend: str) -> None:
@@ -70,6 +72,24 @@ def _check_sequence_loss(backend: str) -> None:
     expected = loss_and_gradient(logits.double(), "torch")
     for name, result, true in zip(("the loss", "its gradient"), found, expected, strict=True):
         check_one(name, result, true, logits.dtype)
+
+
+def _check_cross_entropy(backend: str) -> None:
+    """Rows of two parts at every alignment, with each option that the benchmark leaves off."""
+    torch.manual_seed(0)
+    logits, labels = torch.randn(9, 50257).bfloat16(), torch.randint(50000, (9,))
+    labels[1] = -100
+    options: dict[str, Any] = {"label_smoothing": 0.1, "vocab_size": 50000, "return_argmax": True}
+
+    def results(leaf: Tensor, backend: str) -> list[Tensor]:
+        losses, argmax = cross_entropy(
+            leaf.requires_grad_(), labels.to(leaf.device), backend=backend, **options
+        )
+        return [losses.detach(), argmax, *torch.autograd.grad(losses, leaf, losses.detach())]
+
+    found, expected = results(logits.cuda(), backend), results(logits.double(), "torch")
+    for name, result, true in zip(("losses", "argmax", "gradient"), found, expected, strict=True):
+        check_one(f"the {name}", result, true, logits.dtype)
 
 
 if __name__ == "__main__":

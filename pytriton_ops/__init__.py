@@ -15,6 +15,7 @@ from pytriton_ops.losses import (
     router_losses,
     sequence_ids_from_cu_seqlens,
 )
+from pytriton_ops.losses.cross_entropy.functional import cross_entropy, linear_cross_entropy
 from pytriton_ops.nn.exact_grads import finish_exact_weight_grads
 from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.replace import ReplacementReport, replace_rmsnorm
@@ -41,10 +42,12 @@ __all__ = [
     "add_rms_norm",
     "attach_loss",
     "check_indices",
+    "cross_entropy",
     "finish_exact_weight_grads",
     "fused_moe_aux_loss",
     "gated_rms_norm",
     "keep_in_graph",
+    "linear_cross_entropy",
     "mtp_loss",
     "mtp_targets",
     "quantized_rms_norm",

@@ -17,6 +17,14 @@ def name_of(group: "dist.ProcessGroup | None") -> str | None:
     return None if group is None or group.size() == 1 else group.group_name
 
 
+def size_of(group_name: str) -> int:
+    return torch_private.group_named(group_name).size()
+
+
+def rank_in(group_name: str) -> int:
+    return torch_private.group_named(group_name).rank()
+
+
 def all_reduce(tensor: Tensor, group_name: str) -> Tensor:
     """Sums in place."""
     dist.all_reduce(tensor, group=torch_private.group_named(group_name))

@@ -167,6 +167,48 @@ def _mtp_definition(losses: Tensor, labels: Tensor, mask: Tensor) -> Results:
     return {"loss": loss, "labels": shifted(labels), "mask": masks}
 
 
+# The cross entropy, with label smoothing and a z loss.
+
+_SMOOTHING, _Z_COEFF = 0.1, 0.01
+
+
+def _logit_inputs() -> Inputs:
+    return {"logits": _leaf(6, 50257, dtype=torch.bfloat16), "labels": torch.randint(50257, (6,))}
+
+
+def _cross_entropy(backend: str, logits: Tensor, labels: Tensor) -> Results:
+    losses = ops.cross_entropy(
+        logits, labels, label_smoothing=_SMOOTHING, z_coeff=_Z_COEFF, backend=backend
+    )
+    return {"losses": losses}
+
+
+def _cross_entropy_definition(logits: Tensor, labels: Tensor) -> Results:
+    losses = torch.nn.functional.cross_entropy(
+        logits, labels, reduction="none", label_smoothing=_SMOOTHING
+    )
+    return {"losses": losses + _Z_COEFF * logits.logsumexp(1).square()}
+
+
+def _output_layer_inputs() -> Inputs:
+    """Sums of these are exact in bf16, so the logits are those of the definition."""
+    hidden, weight = (torch.randint(-2, 3, (rows, 32)) / 2 for rows in (200, 5000))
+    leaves = {"hidden": hidden.bfloat16(), "weight": weight.bfloat16()}
+    labels = torch.randint(5000, (200,))
+    return {name: leaf.requires_grad_() for name, leaf in leaves.items()} | {"labels": labels}
+
+
+def _output_layer(backend: str, hidden: Tensor, weight: Tensor, labels: Tensor) -> Results:
+    losses = ops.linear_cross_entropy(
+        hidden, weight, labels, label_smoothing=_SMOOTHING, z_coeff=_Z_COEFF, backend=backend
+    )
+    return {"losses": losses}
+
+
+def _output_layer_definition(hidden: Tensor, weight: Tensor, labels: Tensor) -> Results:
+    return _cross_entropy_definition(hidden @ weight.T, labels)
+
+
 OPERATIONS = (
     Operation(
         "rms_norm, many rows",
@@ -198,4 +240,8 @@ OPERATIONS = (
     Operation("router_losses by sequence", _sequence_inputs, _by_sequence, _by_sequence_definition),
     Operation("fused_moe_aux_loss", _balance_inputs, _balance, _balance_definition, _balance_in_te),
     Operation("mtp_targets, mtp_loss", _mtp_inputs, _mtp, _mtp_definition),
+    Operation("cross_entropy", _logit_inputs, _cross_entropy, _cross_entropy_definition),
+    Operation(
+        "linear_cross_entropy", _output_layer_inputs, _output_layer, _output_layer_definition
+    ),
 )

@@ -89,7 +89,10 @@ FEATURES = {
     "dispatch mode": Feature(partial(running.under, running.PassingDispatchMode)),
     "function mode": Feature(partial(running.under, running.PassingFunctionMode)),
     "FlopCounterMode": Feature(partial(running.under, partial(FlopCounterMode, display=False))),
-    "autocast": Feature(partial(running.under, partial(torch.autocast, "cuda", torch.bfloat16))),
+    "autocast": Feature(
+        partial(running.under, partial(torch.autocast, "cuda", torch.bfloat16)),
+        lambda entry: not entry.follows_autocast,
+    ),
     "fake tensors": Feature(partial(running.fake_tensors, real_inputs=False)),
     "real tensors under FakeTensorMode": Feature(partial(running.fake_tensors, real_inputs=True)),
     "make_fx": way(running.by_make_fx),

@@ -20,6 +20,7 @@ class Entry:
         trained: The inputs that get a gradient.
         state: For each tensor or object that lasts from step to step, a function that makes it.
         number: A usual value of the float that may change on every step, if there is one.
+        follows_autocast: It has a matrix product, whose dtype autocast sets. It has its own test.
         refuses: For each kind of feature that it cannot serve, a pattern for its error.
     """
 
@@ -30,6 +31,7 @@ class Entry:
     state: dict[str, Callable] = field(default_factory=dict)
     number: float | None = None
     has_kernels: bool = True
+    follows_autocast: bool = False
     refuses: dict[str, str] = field(default_factory=dict)
 
 
@@ -82,6 +84,10 @@ def mtp_loss(backend, number, token_losses, mask, counts, main_count):
     return ops.mtp_loss(token_losses, targets, number, per_token=True, backend=backend)
 
 
+def output_layer(backend, number, **tensors):
+    return ops.linear_cross_entropy(**tensors, z_coeff=number, backend=backend)
+
+
 ROWS, WEIGHT = normal(TOKENS, HIDDEN), positive(HIDDEN)
 NORM = {"x": ROWS, "weight": WEIGHT}
 ROUTER = {"logits": normal(TOKENS, EXPERTS), "valid": mostly_true(TOKENS)}
@@ -89,6 +95,12 @@ MTP = {
     "mask": mostly_true(DEPTH, 1, TOKENS),
     "counts": integers(5, 9, DEPTH),
     "main_count": integers(5, 9),
+}
+WORDS = 20
+OUTPUT_LAYER = {
+    "hidden": ROWS,
+    "weight": normal(WORDS, HIDDEN),
+    "labels": integers(0, WORDS, TOKENS),
 }
 ATTACH = {"hidden": ROWS, "loss": normal(3)}
 NO_SINK = {"transform": "weight_grad_into|exact_weight_grad"}
@@ -241,6 +253,33 @@ TABLE = {
         ),
         {"first": positive(1, TOKENS), "second": positive(1, TOKENS)} | MTP,
         "first second",
+    ),
+    "cross_entropy": Entry(
+        "cross_entropy",
+        lambda backend, number, **tensors: ops.cross_entropy(
+            **tensors, label_smoothing=0.125, z_coeff=number, return_argmax=True, backend=backend
+        ),
+        {"logits": ROWS, "labels": integers(0, HIDDEN, TOKENS)},
+        "logits",
+        number=0.125,
+    ),
+    "linear_cross_entropy": Entry(
+        "linear_cross_entropy",
+        output_layer,
+        OUTPUT_LAYER,
+        "hidden weight",
+        number=0.125,
+        follows_autocast=True,
+    ),
+    "linear_cross_entropy into a buffer": Entry(
+        "linear_cross_entropy",
+        output_layer,
+        OUTPUT_LAYER,
+        "hidden weight",
+        {"weight_grad_into": zeros((WORDS, HIDDEN))},
+        0.125,
+        follows_autocast=True,
+        refuses=NO_SINK,
     ),
     "attach_loss": Entry(
         "attach_loss",

@@ -1,0 +1,34 @@
+// Merges each row's summaries in a fixed order, and gives its loss. Before a collective it is given
+// `merged` instead, and stops there, so that every rank sends one summary a row.
+#include "common/dependent_launch.cuh"
+#include "losses/cross_entropy.cuh"
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    cross_entropy_finish(const float* summaries, i64 parts, i64 rows, const Label* labels,
+                         RowLayout label_layout, i64 ignore_index, i64 vocab_size, float smoothing,
+                         float z_coeff, const float* coefficients, float* merged, float* losses,
+                         float* statistics, i64* argmax) {
+  wait_for_previous_kernel();
+  const i64 row = grid_thread();
+  if (row >= rows) return;
+  Summary whole;
+#pragma unroll 4
+  for (i64 part = 0; part < parts; ++part) whole.merge(Summary::load(summaries, part, rows, row));
+  if (merged != nullptr) return whole.store(merged, 0, rows, row);
+
+  const Coefficients by(coefficients, smoothing, z_coeff);
+  const float shift = shift_for(whole.largest), log_sum = logf(whole.exp_sum);
+  float loss = (shift - whole.label_logit) + log_sum;
+  if (by.smoothing != 0.0f) {
+    const float uniform = (shift - whole.logit_sum / to_float(vocab_size)) + log_sum;
+    loss = (1.0f - by.smoothing) * loss + by.smoothing * uniform;
+  }
+  loss += by.z * (shift + log_sum) * (shift + log_sum);
+  const bool is_ignored = labels[label_layout.offset_of(row)] == ignore_index;
+  losses[row] = is_ignored ? 0.0f : loss;
+
+  // A label that was never found makes the gradient NaN too, which a loss scaler will see.
+  statistics[row] = shift;
+  statistics[rows + row] = isnan(whole.label_logit) && !is_ignored ? not_a_number() : whole.exp_sum;
+  if (argmax != nullptr) argmax[row] = whole.exp_sum > 0.0f ? whole.argmax : -1;
+}

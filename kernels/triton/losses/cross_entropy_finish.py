@@ -1,0 +1,74 @@
+"""Merges each row's summaries in a fixed order, and gives its loss. Before a collective it is given
+`merged` instead, and stops there, so that every rank sends one summary a row."""
+
+import triton
+import triton.language as tl
+
+from ..common.dependent_launch import wait_for_previous_kernel
+from .cross_entropy import (
+    NO_COLUMN,
+    coefficients_of,
+    offset_of,
+    shift_for,
+    shifted_exp,
+    store_summary,
+)
+
+
+@triton.jit
+def cross_entropy_finish(
+    summaries: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.tensor,
+    labels: tl.tensor,
+    label_layout: tl.tuple,
+    ignore_index: tl.tensor,
+    vocab_size: tl.tensor,
+    smoothing: tl.tensor,
+    z_coeff: tl.tensor,
+    coefficients: "tl.tensor | None",
+    merged: "tl.tensor | None",
+    losses: "tl.tensor | None",
+    statistics: "tl.tensor | None",
+    argmax: "tl.tensor | None",
+    THREADS: tl.constexpr,
+    WAIT: tl.constexpr,
+) -> None:
+    wait_for_previous_kernel(WAIT)
+    row = tl.program_id(0) * THREADS + tl.arange(0, THREADS)
+    is_row = row < rows
+    largest = tl.full([THREADS], float("-inf"), tl.float32)
+    exp_sum, logit_sum = tl.zeros([THREADS], tl.float32), tl.zeros([THREADS], tl.float32)
+    label_logit = tl.full([THREADS], float("nan"), tl.float32)
+    first_largest = tl.full([THREADS], NO_COLUMN, tl.int32)
+    for part in range(parts):
+        at = summaries + part * 5 * rows + row
+        before, other = largest, tl.load(at, is_row)
+        column = tl.load(at + 4 * rows, is_row).to(tl.int32, bitcast=True)
+        wins = (other > before) | (other == before) & (column < first_largest)
+        first_largest = tl.where(wins, column, first_largest)
+        largest = tl.maximum(before, other)
+        exp_sum *= shifted_exp(before, shift_for(largest))
+        exp_sum += tl.load(at + rows, is_row) * shifted_exp(other, shift_for(largest))
+        logit_sum += tl.load(at + 2 * rows, is_row)
+        label_logit = tl.maximum(label_logit, tl.load(at + 3 * rows, is_row))  # passes over a NaN
+
+    if merged is not None:
+        summary = largest, exp_sum, logit_sum, label_logit, first_largest
+        store_summary(merged + row, rows, summary, is_row)
+    if losses is not None and statistics is not None:
+        smoothing, z_coeff = coefficients_of(coefficients, smoothing, z_coeff)
+        shift, log_sum = shift_for(largest), tl.log(exp_sum)
+        loss = (shift - label_logit) + log_sum
+        uniform = (shift - logit_sum / vocab_size.to(tl.float32)) + log_sum
+        loss = tl.where(smoothing != 0, (1 - smoothing) * loss + smoothing * uniform, loss)
+        loss += z_coeff * (shift + log_sum) * (shift + log_sum)
+        is_ignored = tl.load(labels + offset_of(row, label_layout), is_row) == ignore_index
+        tl.store(losses + row, tl.where(is_ignored, 0.0, loss), is_row)
+
+        # A label that was never found makes the gradient NaN too, which a loss scaler will see.
+        is_sound = is_ignored | (label_logit == label_logit)
+        tl.store(statistics + row, shift, is_row)
+        tl.store(statistics + rows + row, tl.where(is_sound, exp_sum, float("nan")), is_row)
+    if argmax is not None:
+        tl.store(argmax + row, tl.where(exp_sum > 0, first_largest, -1), is_row)

@@ -1,0 +1,193 @@
+"""Each token's cross entropy over a vocabulary, which ranks may share out."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pytriton_ops.losses.cross_entropy import autograd
+from pytriton_ops.losses.cross_entropy.problem import Options
+from pytriton_ops.losses.indices import check_indices
+from pytriton_ops.norm.exact.exact_sum import ExactSum
+from pytriton_ops.norm.gradient_sink import GradientSink, check_into
+from pytriton_ops.runtime import watchers
+from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.checks import check_integer, check_is_local, check_number, refuse_type
+from pytriton_ops.runtime.groups import check_group, name_of
+from pytriton_ops.runtime.live_tensors import pin_address
+from pytriton_ops.runtime.problem import arithmetic_dtype
+from pytriton_ops.runtime.symbolic import is_symbolic
+
+
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_coeff: float = 0.0,
+    group: "dist.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    return_argmax: bool = False,
+    check: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """Each token's loss, in float32 (float64 for float64 logits), shaped like `labels`.
+
+        loss = logsumexp(x) - (1 - label_smoothing) * x[label] - label_smoothing * mean(x)
+               + z_coeff * logsumexp(x)^2
+
+    Each pass reads the logits once, and neither overwrites them. A label out of range makes that
+    token's loss and gradient NaN.
+
+    Args:
+        logits: [..., words], with the vocabulary last. They may be -inf.
+        labels: [...], int32 or int64. With a group they are global, and the same on each rank.
+        ignore_index: A token with this label has a loss and a gradient of exactly zero.
+        label_smoothing: From 0 to 1, as in `torch.nn.functional.cross_entropy`.
+        z_coeff: The z loss's coefficient.
+        group: The ranks that each hold a slice of the vocabulary. All get the same losses.
+        vocab_start: The first word of this rank's slice; by default its rank times its width.
+            Slices of unequal widths need this and `vocab_size`.
+        vocab_size: The number of words over all ranks. Later columns are padding: they are left
+            out of the loss, and their gradient is zero.
+        return_argmax: Return (losses, argmax), with each token's first most likely word. That is
+            -1 where the logits hold NaN or +inf, or are all -inf.
+        check: Synchronise, and raise IndexError for a label out of range.
+        backend: "cuda", "triton" or "torch"; by default the best that serves.
+    """
+    _check_dimensions("logits", logits, "(..., words)", 1)
+    options = _options(logits.shape[-1], group, ignore_index, vocab_start, vocab_size, backend)
+    if check:
+        check_indices(labels, options.vocab_size, name="labels", ignore_index=ignore_index)
+    numbers = _coefficients(label_smoothing, z_coeff, logits)
+    losses, _, argmax = autograd.forward(
+        logits, labels, *numbers, options, return_argmax, name_of(group)
+    )
+    return (losses, argmax) if return_argmax else losses
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_coeff: float = 0.0,
+    group: "dist.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+    vocab_size: int | None = None,
+    return_argmax: bool = False,
+    weight_grad_into: Tensor | GradientSink | None = None,
+    check: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """`cross_entropy(linear(hidden, weight), labels, ...)`, with logits that are never whole.
+
+    It holds one slice of the vocabulary at a time, and the backward computes each slice again. So
+    it saves most of the logits' memory, and costs four matrix products where that takes three.
+
+    With a group, the gradient of `hidden` is this rank's share, as for any column-parallel layer.
+    The caller sums it over the group.
+
+    Args:
+        hidden: [..., features]. With a group it is the same on each rank.
+        weight: [words, features], in the dtype of `hidden`, unless autocast casts both.
+        weight_grad_into: A contiguous float32 tensor of the weight's shape, such as a `main_grad`.
+            The backward adds the weight's gradient to it, unrounded, and leaves `weight.grad` be.
+
+    The other arguments are those of `cross_entropy`.
+    """
+    _check_dimensions("hidden", hidden, "(..., features)", 1)
+    _check_dimensions("weight", weight, "(words, features)", 2, 2)
+    options = _options(weight.shape[0], group, ignore_index, vocab_start, vocab_size, backend)
+    if check:
+        check_indices(labels, options.vocab_size, name="labels", ignore_index=ignore_index)
+    into = _checked_destination(weight_grad_into, weight)
+    hidden, weight = _as_autocast_would(hidden), _as_autocast_would(weight)
+    numbers = _coefficients(label_smoothing, z_coeff, hidden)
+    is_sink = isinstance(into, GradientSink)
+    run = autograd.LinearCrossEntropy.apply if is_sink else autograd.linear_forward
+    losses, _, argmax = run(
+        hidden, weight, into, labels, *numbers, options, return_argmax, name_of(group)
+    )
+    return (losses, argmax) if return_argmax else losses
+
+
+def _check_dimensions(name: str, tensor: Tensor, form: str, least: int, most: int = 64) -> None:
+    check_is_local(name, tensor)
+    if not least <= tensor.dim() <= most:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {form}")
+
+
+def _options(
+    width: int,
+    group: "dist.ProcessGroup | None",
+    ignore_index: int,
+    vocab_start: int | None,
+    vocab_size: int | None,
+    backend: Backend | None,
+) -> Options:
+    check_group("group", group)
+    check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    if ranks > 1 and watchers.transform_obstacle():
+        raise RuntimeError(
+            "group is given under a torch.func transform or forward-mode AD, which cannot follow "
+            "its collective; expected group=None"
+        )
+    if vocab_start is not None and ranks > 1:
+        if vocab_size is None:
+            raise ValueError("vocab_start is given but vocab_size is None; expected both")
+        return Options(ignore_index, vocab_start, vocab_size, backend)
+    if vocab_start not in (None, 0):
+        raise ValueError(f"vocab_start is {vocab_start}; expected 0, since there is no other rank")
+    if width == 0:
+        raise ValueError("the vocabulary has 0 words; expected at least 1")
+    if vocab_size is None:
+        vocab_size = ranks * width
+    check_integer("vocab_size", vocab_size, 1, ranks * width)
+    return Options(ignore_index, rank * width, vocab_size, backend)
+
+
+def _coefficients(
+    smoothing: float, z_coeff: float, like: Tensor
+) -> tuple[float, float, Tensor | None]:
+    check_number("label_smoothing", smoothing)
+    check_number("z_coeff", z_coeff)
+    smoothing_changes = is_symbolic(smoothing)
+    if not smoothing_changes and not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing is {smoothing}; expected 0 to 1")
+    if not smoothing_changes and not is_symbolic(z_coeff):
+        return float(smoothing), float(z_coeff), None
+    one = torch.ones((), dtype=arithmetic_dtype(like.dtype), device=like.device)
+    return 0.0, 0.0, torch.stack([one * smoothing, one * z_coeff])
+
+
+def _checked_destination(
+    into: Tensor | GradientSink | None, weight: Tensor
+) -> Tensor | GradientSink | None:
+    if into is None:
+        return None
+    if isinstance(into, ExactSum) or not isinstance(into, (Tensor, GradientSink)):
+        refuse_type("weight_grad_into", into, "a float32 tensor")
+    if obstacle := watchers.transform_obstacle():
+        raise RuntimeError(
+            f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
+        )
+    check_into(into, weight)
+    if isinstance(into, Tensor):
+        pin_address(into)
+        pin_address(weight)  # a compiled backward tells by it whether a pass wants this gradient
+    return into
+
+
+def _as_autocast_would(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return tensor
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(kind)) if is_eligible else tensor

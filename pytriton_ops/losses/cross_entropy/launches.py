@@ -1,0 +1,195 @@
+"""The three kernels' launches, on whole logits or on a slice of the output layer's.
+
+A block takes a fixed share of a row. So a row's result does not depend on how many rows there are
+or on the GPU, and a few hundred rows of a large vocabulary already fill every SM.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+from pytriton_ops.losses import tiling
+from pytriton_ops.losses.cross_entropy.problem import (
+    BackwardProblem,
+    CrossEntropyProblem,
+    ForwardProblem,
+    LinearBackwardProblem,
+    LinearForwardProblem,
+)
+from pytriton_ops.runtime.groups import all_gather, size_of
+from pytriton_ops.runtime.kernel import Constant
+from pytriton_ops.runtime.plan import Kernel, Plan
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, Like, TensorInfo
+
+_LOADS = 4  # that a thread has in flight: 64 bytes, of the widest
+_THREADS_PER_SM = 1280  # so 80 KiB are in flight per SM, and a thread may use 48 registers
+_PART_BYTES = 2**16  # four rounds of loads, against which a block's reduction costs little
+_SHORT_ROW_BYTES, _SHORT_ROW_THREADS = 2**13, 64  # more threads would have nothing to load
+_FINISH_THREADS = 64  # one for each row, in small blocks that spread over the SMs
+_SUMMARY_FIELDS = 5
+_LEVELS = 3
+
+
+class Rows(NamedTuple):
+    """A tensor, and the struct by which a kernel finds each token's row or element in it."""
+
+    tensor: TensorInfo
+    layout: list[Any]  # two sizes and three strides, innermost first
+
+    @classmethod
+    def of(cls, plan: Plan, info: TensorInfo, row_dims: int = 0) -> "Rows":
+        """It is copied only if a row has gaps, or its leading dimensions do not merge enough."""
+        sizes: list[int] = []
+        strides: list[int] = []
+        for size, stride in list(zip(info.shape, info.strides, strict=True))[::-1][row_dims:]:
+            if sizes and stride == strides[-1] * sizes[-1]:
+                sizes[-1] *= size
+            elif size != 1:
+                sizes.append(size)
+                strides.append(stride)
+        if len(sizes) > _LEVELS or not info.is_dense(row_dims):
+            return cls.of(plan, plan.copy(info), row_dims)
+        return cls(info, [*[*sizes, 1, 1][:2], *[*strides, 0, 0, 0][:_LEVELS]])
+
+    def vector_shared_with(self, stride: int) -> int:
+        """The widest access at which rows are in step with aligned ones that lie `stride` apart."""
+        inner, middle, *strides = self.layout
+        itemsize = self.tensor.dtype.itemsize
+        steps = zip(strides, (1, inner, inner * middle), strict=True)
+        count = math.prod(self.tensor.shape[:-1])
+        drifts = [own - rows * stride for own, rows in steps if rows < count]
+        return math.gcd(WIDEST_ACCESS // itemsize, self.tensor.misalignment // itemsize, *drifts)
+
+
+class Scans:
+    """Summarises some slices of the vocabulary one by one, then merges them into the losses."""
+
+    def __init__(
+        self, problem: ForwardProblem | LinearForwardProblem, plan: Plan, slices: list[slice]
+    ) -> None:
+        self._problem, self._plan = problem, plan
+        self._labels = Rows.of(plan, problem.labels)
+        self._parts_done = 0
+        parts = sum(_parts(problem, each.stop - each.start) for each in slices)
+        self._summaries = plan.floats(parts, _SUMMARY_FIELDS, problem.rows)
+
+    def add(self, logits: TensorInfo, words: slice) -> None:
+        """`logits` holds these of this rank's words, from its first column on."""
+        problem, plan = self._problem, self._plan
+        rows, count = Rows.of(plan, logits, 1), words.stop - words.start
+        parts = _parts(problem, count)
+        flags = {"smoothing": problem.smooths, "argmax": problem.return_argmax}
+        vector = WIDEST_ACCESS // problem.dtype.itemsize
+        plan.launch(
+            _row_kernel("scan", problem, logits.shape[-1], vector, **flags),
+            (problem.rows * parts,),
+            logits=rows.tensor,
+            logit_layout=rows.layout,
+            **_tokens(problem, self._labels),
+            first_word=problem.options.vocab_start + words.start,
+            words=count,
+            parts=parts,
+            first_part=self._parts_done,
+            summaries=self._summaries,
+        )
+        self._parts_done += parts
+
+    def finish(self, losses: TensorInfo, statistics: TensorInfo, argmax: TensorInfo | None) -> None:
+        summaries, group_name = self._summaries, self._problem.group_name
+        if group_name:
+            if summaries.shape[0] > 1:
+                summaries = self._plan.floats(1, *summaries.shape[1:])
+                self._merge(self._summaries, merged=summaries)
+            of_ranks = Like((size_of(group_name), *summaries.shape[1:]), summaries.dtype)
+            gather = partial(all_gather, group_name=group_name)
+            summaries = self._plan.computed(of_ranks, gather, summaries)
+        self._merge(summaries, losses=losses, statistics=statistics, argmax=argmax)
+
+    def _merge(self, summaries: TensorInfo, **results: TensorInfo | None) -> None:
+        problem = self._problem
+        self._plan.launch(
+            tiling.kernel("cross_entropy_finish", _FINISH_THREADS, label=problem.labels.dtype),
+            (tiling.blocks_for(problem.rows, _FINISH_THREADS),),
+            dependent=summaries is self._summaries,
+            summaries=summaries,
+            parts=summaries.shape[0],
+            **_tokens(problem, self._labels),
+            **_coefficients(problem, self._plan),
+            **dict.fromkeys(["merged", "losses", "statistics", "argmax"]) | results,
+        )
+
+
+class Gradients:
+    """Turns logits into their gradients, for one slice of the vocabulary at a time."""
+
+    def __init__(self, problem: BackwardProblem | LinearBackwardProblem, plan: Plan) -> None:
+        self._problem, self._plan = problem, plan
+        loss_grad = Rows.of(plan, problem.loss_grad)
+        self._shared = {
+            "loss_grad": loss_grad.tensor,
+            "loss_grad_layout": loss_grad.layout,
+            "statistics": plan.dense(problem.statistics),
+            **_tokens(problem, Rows.of(plan, problem.labels)),
+            **_coefficients(problem, plan),
+        }
+
+    def write(self, logits: TensorInfo, words: slice, width: int, grad: TensorInfo) -> None:
+        """Fills `width` columns of the contiguous `grad`: with zeros, after those of `words`."""
+        problem, rows, stride = self._problem, Rows.of(self._plan, logits, 1), grad.shape[-1]
+        parts = _parts(problem, width)
+        self._plan.launch(
+            _row_kernel("backward", problem, stride, rows.vector_shared_with(stride)),
+            (problem.rows * parts,),
+            logits=rows.tensor,
+            logit_layout=rows.layout,
+            first_word=problem.options.vocab_start + words.start,
+            words=words.stop - words.start,
+            width=width,
+            parts=parts,
+            grad=grad,
+            grad_stride=stride,
+            **self._shared,
+        )
+
+
+def _parts(problem: CrossEntropyProblem, columns: int) -> int:
+    return tiling.blocks_for(columns * problem.dtype.itemsize, _PART_BYTES)
+
+
+def _row_kernel(
+    name: str, problem: CrossEntropyProblem, columns: int, vector: int, **flags: Constant
+) -> Kernel:
+    itemsize = problem.dtype.itemsize
+    threads = _SHORT_ROW_THREADS if columns * itemsize <= _SHORT_ROW_BYTES else tiling.THREADS
+    # Triton unpacks a batch whole. 64 registers leave it 64 KiB in flight per SM, but would spill
+    # on sm_100 with every option on.
+    registers = 80 if flags and all(flags.values()) else 64
+    return tiling.kernel(
+        f"cross_entropy_{name}",
+        threads,
+        logit=problem.dtype,
+        label=problem.labels.dtype,
+        vector=vector,
+        loads=_LOADS if vector * itemsize == WIDEST_ACCESS else 2 * _LOADS,
+        part_vectors=_PART_BYTES // itemsize // vector,
+        blocks_per_sm=min(_THREADS_PER_SM // threads, 16),  # sm_86 holds no more
+        **flags,
+    )._replace(max_registers=registers)
+
+
+def _tokens(problem: CrossEntropyProblem, labels: Rows) -> dict[str, Any]:
+    return {
+        "labels": labels.tensor,
+        "label_layout": labels.layout,
+        "ignore_index": problem.options.ignore_index,
+        "rows": problem.rows,
+    }
+
+
+def _coefficients(problem: CrossEntropyProblem, plan: Plan) -> dict[str, Any]:
+    return {
+        "vocab_size": problem.options.vocab_size,
+        "smoothing": problem.label_smoothing,
+        "z_coeff": problem.z_coeff,
+        "coefficients": plan.dense(problem.coefficients),
+    }

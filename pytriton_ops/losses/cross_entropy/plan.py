@@ -1,0 +1,120 @@
+"""Both forms of the cross entropy as kernel launches and, for the output layer, matrix products."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pytriton_ops.losses.cross_entropy.launches import Gradients, Scans
+from pytriton_ops.losses.cross_entropy.problem import (
+    BackwardProblem,
+    ForwardProblem,
+    LinearBackwardProblem,
+    LinearForwardProblem,
+)
+from pytriton_ops.runtime.plan import Plan
+from pytriton_ops.runtime.problem import Like, TensorInfo
+
+
+def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo | None]:
+    results, words = [plan.new(like) for like in problem.results()], slice(0, problem.words)
+    if problem.rows:
+        scans = Scans(problem, plan, [words])
+        scans.add(problem.logits, words)
+        scans.finish(*results)  # type: ignore[arg-type]
+    return results
+
+
+def backward(problem: BackwardProblem, plan: Plan) -> list[TensorInfo]:
+    grad = plan.new(*problem.results())
+    if grad.elements:
+        Gradients(problem, plan).write(problem.logits, slice(0, problem.words), problem.width, grad)
+    return [grad]
+
+
+def linear_forward(problem: LinearForwardProblem, plan: Plan) -> list[TensorInfo | None]:
+    results = [plan.new(like) for like in problem.results()]
+    if problem.rows:
+        hidden = _as_matrix(problem.hidden, plan)
+        logits = plan.new(Like((problem.rows, problem.slice_width), problem.dtype))
+        scans = Scans(problem, plan, problem.slices)
+        for words in problem.slices:
+            plan.on_host(partial(_project, words), hidden, problem.weight, logits)
+            scans.add(logits, words)
+        scans.finish(*results)  # type: ignore[arg-type]
+    return results
+
+
+def linear_backward(problem: LinearBackwardProblem, plan: Plan) -> list[TensorInfo | None]:
+    hidden_like, weight_like = problem.results()
+    if not problem.rows:
+        return [plan.new(hidden_like), weight_like and plan.zeros(weight_like)]
+
+    weight, into = problem.weight, problem.weight_grad_into
+    weight_grad = plan.new(weight_like)
+    if weight_grad and problem.words < problem.width:
+        plan.on_host(lambda grad: grad[problem.words :].zero_(), weight_grad)
+    # The hidden state's gradient is written last. Until then its memory holds the hidden state.
+    hidden_grad = plan.new(Like(problem.hidden.shape, problem.dtype))
+    without_ignored = partial(_without_ignored_rows, problem.options.ignore_index)
+    plan.on_host(without_ignored, problem.hidden, problem.labels, problem.loss_grad, hidden_grad)
+    hidden = _as_matrix(hidden_grad, plan)
+    total = plan.zeros(Like(hidden.shape, torch.float32)) if hidden_like else None
+
+    logits = plan.new(Like((problem.rows, problem.slice_width), problem.dtype))
+    gradients = Gradients(problem, plan)
+    for words in problem.slices:
+        plan.on_host(partial(_project, words), hidden, weight, logits)
+        gradients.write(logits, words, words.stop - words.start, logits)
+        if total:
+            plan.on_host(partial(_add_hidden_grad, words), logits, weight, total)
+        if weight_grad:
+            plan.on_host(partial(_write_weight_grad, words), logits, hidden, weight_grad)
+        elif into and problem.wants_weight:
+            plan.on_host(partial(_add_weight_grad, words), logits, hidden, into)
+    if total:
+        plan.on_host(Tensor.copy_, hidden, total)
+    return [hidden_grad if total else None, weight_grad]
+
+
+def _as_matrix(hidden: TensorInfo, plan: Plan) -> TensorInfo:
+    shape = math.prod(hidden.shape[:-1]), hidden.shape[-1]
+    return hidden._replace(shape=shape, name=plan.on_host(lambda each: each.reshape(shape), hidden))
+
+
+def _without_ignored_rows(
+    ignore_index: int, hidden: Tensor, labels: Tensor, loss_grad: Tensor, out: Tensor
+) -> None:
+    """Their logits' gradient is zero, but zero times a NaN would still reach the weight's."""
+    counts = (labels != ignore_index) & (loss_grad != 0)
+    torch.where(counts[..., None], hidden, hidden.new_zeros(()), out=out)
+
+
+def _in_use(logits: Tensor, words: slice) -> Tensor:
+    """The last slice is narrower than the buffer, whose rows stay aligned for the products."""
+    return logits[:, : words.stop - words.start]
+
+
+def _project(words: slice, hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
+    torch.mm(hidden, weight[words].T, out=_in_use(logits, words))
+
+
+def _add_hidden_grad(words: slice, logits_grad: Tensor, weight: Tensor, total: Tensor) -> None:
+    _add_product(total, _in_use(logits_grad, words), weight[words])
+
+
+def _write_weight_grad(words: slice, logits_grad: Tensor, hidden: Tensor, grad: Tensor) -> None:
+    torch.mm(_in_use(logits_grad, words).T, hidden, out=grad[words])
+
+
+def _add_weight_grad(words: slice, logits_grad: Tensor, hidden: Tensor, into: Tensor) -> None:
+    _add_product(into[words], _in_use(logits_grad, words).T, hidden)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """The product of 16-bit matrices is never rounded to 16 bits."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

@@ -1,0 +1,216 @@
+"""Both forms of the cross entropy in plain operators, by the kernels' own steps."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytriton_ops.losses.cross_entropy.problem import (
+    BackwardProblem,
+    CrossEntropyProblem,
+    ForwardProblem,
+    LinearBackwardProblem,
+    LinearForwardProblem,
+    LinearProblem,
+)
+from pytriton_ops.runtime.groups import all_gather, rank_in
+from pytriton_ops.runtime.problem import arithmetic_dtype
+
+Forward = tuple[Tensor, Tensor, Tensor | None]
+Slices = Iterable[tuple[slice, Tensor]]  # some of this rank's words, and their logits
+
+
+def forward(problem: ForwardProblem, logits: Tensor, labels: Tensor, **numbers: Any) -> Forward:
+    words = slice(0, problem.words)
+    return _losses(problem, [(words, logits[..., words])], labels, *_coefficients(**numbers))
+
+
+def linear_forward(
+    problem: LinearForwardProblem,
+    hidden: Tensor,
+    weight: Tensor,
+    weight_grad_into: Tensor | None,
+    labels: Tensor,
+    **numbers: Any,
+) -> Forward:
+    return _losses(problem, _projected(problem, hidden, weight), labels, *_coefficients(**numbers))
+
+
+def backward(
+    problem: BackwardProblem,
+    loss_grad: Tensor,
+    statistics: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    **numbers: Any,
+) -> tuple[Tensor]:
+    words = slice(0, problem.words)
+    rows = _RowGradients.of(problem, loss_grad, statistics, labels, *_coefficients(**numbers))
+    if _is_differentiated(loss_grad, logits):
+        rows = rows.following([(words, logits[..., words])])
+    grad = rows.of_logits(words, logits[..., words])
+    return (torch.nn.functional.pad(grad, (0, problem.width - problem.words)).contiguous(),)
+
+
+def linear_backward(
+    problem: LinearBackwardProblem,
+    loss_grad: Tensor,
+    statistics: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    weight_grad_into: Tensor | None,
+    labels: Tensor,
+    **numbers: Any,
+) -> tuple[Tensor | None, Tensor | None]:
+    rows = _RowGradients.of(problem, loss_grad, statistics, labels, *_coefficients(**numbers))
+    hidden = hidden.masked_fill(rows.is_zero, 0)  # or its NaN would reach the weight's gradient
+    if _is_differentiated(loss_grad, hidden, weight):
+        rows = rows.following(_projected(problem, hidden, weight))
+
+    wide = hidden.reshape(problem.rows, hidden.shape[-1]).to(loss_grad.dtype)
+    hidden_like, weight_like = problem.results()
+    total = loss_grad.new_zeros(wide.shape) if hidden_like else None
+    weight_grad = loss_grad.new_zeros(weight.shape, dtype=weight.dtype) if weight_like else None
+    for words, logits in _projected(problem, hidden, weight):
+        grad = rows.of_logits(words, logits).reshape(problem.rows, logits.shape[-1]).to(wide.dtype)
+        if total is not None:
+            total = total + grad @ weight[words].to(wide.dtype)
+        if weight_grad is not None:
+            weight_grad[words] = grad.T @ wide
+        elif weight_grad_into is not None and problem.wants_weight:
+            weight_grad_into[words] += grad.T @ wide
+    return None if total is None else total.to(hidden.dtype).view(hidden.shape), weight_grad
+
+
+def _is_differentiated(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
+def _coefficients(label_smoothing: float, z_coeff: float, coefficients: Tensor | None) -> Any:
+    return (label_smoothing, z_coeff) if coefficients is None else coefficients.unbind()
+
+
+def _projected(
+    problem: LinearProblem, hidden: Tensor, weight: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
+    return ((words, hidden @ weight[words].T) for words in problem.slices)
+
+
+def _losses(
+    problem: ForwardProblem | LinearForwardProblem,
+    slices: Slices,
+    labels: Tensor,
+    smoothing: Any,
+    z_coeff: Any,
+) -> Forward:
+    whole = _merged(torch.stack([_summary(problem, *each, labels) for each in slices]))
+    if name := problem.group_name:
+        of_ranks = list(all_gather(whole.detach()[None], name))
+        of_ranks[rank_in(name)] = whole  # the others' derivatives are theirs to take
+        whole = _merged(torch.stack(of_ranks))
+
+    dtype = arithmetic_dtype(problem.dtype)
+    largest, exp_sum, logit_sum, label_logit = whole[:4].to(dtype)
+    shift, log_sum = _shift_for(largest), exp_sum.log()
+    is_ignored = labels == problem.options.ignore_index
+    is_word = (labels >= 0) & (labels.long() < problem.options.vocab_size)
+    losses = (shift - label_logit) + log_sum
+    if problem.smooths:
+        uniform = (shift - logit_sum / problem.options.vocab_size) + log_sum
+        smoothed = (1 - smoothing) * losses + smoothing * uniform
+        is_tensor = isinstance(smoothing, Tensor)  # which may be 0, and meet a logit of -inf
+        losses = smoothed.where(smoothing != 0, losses) if is_tensor else smoothed
+    losses = losses + z_coeff * (shift + log_sum) * (shift + log_sum)
+
+    # A label out of range makes the gradient NaN too, which a loss scaler will see.
+    poison = torch.ones_like(losses).where(is_word | is_ignored, torch.nan)
+    statistics = torch.stack([shift, exp_sum * poison]).detach().contiguous()
+    argmax = whole[4].where(exp_sum > 0, -1).long() if problem.return_argmax else None
+    return (losses * poison).masked_fill(is_ignored, 0).contiguous(), statistics, argmax
+
+
+def _summary(
+    problem: ForwardProblem | LinearForwardProblem, words: slice, logits: Tensor, labels: Tensor
+) -> Tensor:
+    """The largest logit, the sum of exps, the sum of logits, the label's logit or 0, the argmax."""
+    first_word, count = problem.options.vocab_start + words.start, words.stop - words.start
+    # float32 holds every index below 2^24.
+    dtype = torch.float64 if problem.options.vocab_size > 2**24 else arithmetic_dtype(logits.dtype)
+    if count == 0:
+        nothing = logits.sum(-1, dtype=dtype)
+        return torch.stack([nothing.detach() - torch.inf, nothing, nothing, nothing, nothing])
+
+    argmax = logits.argmax(-1) + first_word if problem.return_argmax else torch.zeros_like(labels)
+    x = logits.to(dtype)
+    if x.requires_grad:  # the gradient of an ignored row is zero even if it holds NaN
+        x = x.detach().where((labels == problem.options.ignore_index)[..., None], x)
+    largest = x.detach().amax(-1)
+    exp_sum = (x - _shift_for(largest)[..., None]).exp().sum(-1)
+    column = labels.long() - first_word
+    label_logit = x.gather(-1, column.clamp(0, count - 1)[..., None])[..., 0]
+    label_logit = label_logit.where((column >= 0) & (column < count), 0)
+    logit_sum = x.sum(-1) if problem.smooths else torch.zeros_like(largest)
+    return torch.stack([largest, exp_sum, logit_sum, label_logit, argmax.to(dtype)])
+
+
+def _merged(summaries: Tensor) -> Tensor:
+    largest, exp_sum, logit_sum, label_logit, argmax = summaries.unbind(1)
+    of_all = largest.detach().amax(0)
+    exp_sum = exp_sum * (largest.detach() - _shift_for(of_all)).exp()
+    argmax = argmax.detach().where(largest == of_all, torch.inf).amin(0)
+    return torch.stack([of_all, exp_sum.sum(0), logit_sum.sum(0), label_logit.sum(0), argmax])
+
+
+def _shift_for(largest: Tensor) -> Tensor:
+    """It is never -inf, so that -inf logits give 0 and not NaN."""
+    return largest.detach().clamp(min=torch.finfo(largest.dtype).min)
+
+
+class _RowGradients(NamedTuple):
+    """Each tensor has a last dimension of one, to go with a slice of logits."""
+
+    problem: CrossEntropyProblem
+    loss_grad: Tensor
+    shift: Tensor
+    exp_sum: Tensor
+    labels: Tensor
+    is_zero: Tensor
+    smoothing: Any
+    z_coeff: Any
+
+    @classmethod
+    def of(
+        cls,
+        problem: CrossEntropyProblem,
+        loss_grad: Tensor,
+        statistics: Tensor,
+        labels: Tensor,
+        *coefficients: Any,
+    ) -> "_RowGradients":
+        loss_grad, labels = loss_grad[..., None], labels[..., None]
+        shift, exp_sum = statistics.detach()[..., None]
+        # A sound row is left in even if its incoming gradient is 0, for a derivative by that.
+        is_zero = (labels == problem.options.ignore_index) | (loss_grad == 0) & ~(exp_sum > 0)
+        shift, exp_sum = shift.masked_fill(is_zero, 0), exp_sum.masked_fill(is_zero, 1)
+        return cls(problem, loss_grad, shift, exp_sum, labels, is_zero, *coefficients)
+
+    def following(self, slices: Slices) -> "_RowGradients":
+        """Connects the saved sum to the logits, as a second derivative needs."""
+        if self.problem.words < self.problem.options.vocab_size:
+            raise NotImplementedError(
+                "the cross entropy has no second derivative with a group; expected group=None"
+            )
+        again = torch.cat([self._exp(logits).sum(-1, keepdim=True) for _, logits in slices], -1)
+        return self._replace(exp_sum=self.exp_sum + (again - again.detach()).sum(-1, keepdim=True))
+
+    def of_logits(self, words: slice, logits: Tensor) -> Tensor:
+        options = self.problem.options
+        word = torch.arange(words.start, words.stop, device=logits.device) + options.vocab_start
+        scale = (1 + 2 * self.z_coeff * (self.shift + self.exp_sum.log())) / self.exp_sum
+        grad = self._exp(logits) * scale - self.smoothing / options.vocab_size
+        grad = self.loss_grad * (grad - (1 - self.smoothing)).where(word == self.labels, grad)
+        return grad.masked_fill(self.is_zero, 0).to(logits.dtype)
+
+    def _exp(self, logits: Tensor) -> Tensor:
+        return (logits.masked_fill(self.is_zero, 0).to(self.shift.dtype) - self.shift).exp()

@@ -1,0 +1,56 @@
+"""What the kernels cost: counted on the simulator, and read from their machine code."""
+
+import pytest
+import torch
+
+from tests.losses.cross_entropy.compiled import binaries
+from tests.losses.cross_entropy.reference import inputs, step
+from tests.losses.test_machine_code import assert_no_spills, load_batches
+from tests.norm.compiled import (
+    DEVICES,
+    assert_waits_before_it_touches_memory,
+    machine_code,
+    resources,
+)
+from tests.support.device import record
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+def test_the_hungriest_variants_do_not_spill(backend, arch):
+    """tests/long has all the others."""
+    assert_no_spills(binaries(backend, arch))
+
+
+def test_64_kib_are_in_flight_per_sm_in_both_passes(backend):
+    """The simulator counts loads in PTX's order, which for Triton is not the machine's."""
+    scan, _, backward = binaries(backend, 90, smoothing=False, argmax=False)
+    for binary in scan, backward:
+        (loads,) = load_batches(machine_code(binary), ".128")
+        registers = -(-resources(binary)["REG"] // 8) * 8
+        blocks_per_sm = 2**16 // (registers * binary.threads)
+        assert blocks_per_sm * binary.threads * loads * 16 >= 64 * 1024, binary.name
+    assert any("STG.E.128" in line for line in machine_code(backward))
+
+
+def test_the_finish_starts_early_and_waits_before_it_reads(backend):
+    scan, finish, _ = binaries(backend, 90)
+    assert "PREEXIT" in machine_code(scan)
+    assert_waits_before_it_touches_memory(finish)
+
+
+@pytest.mark.simulator
+def test_an_odd_vocabulary_keeps_its_wide_accesses(backend):
+    def warp_instructions(words):
+        with record() as seen:
+            step(*inputs(8, words, dtype=torch.bfloat16), backend=backend)
+        return sum(launch.warp_instructions for launch in seen.launches)
+
+    assert warp_instructions(50257) < 1.05 * warp_instructions(50264)
+
+
+@pytest.mark.simulator
+def test_ignored_rows_are_not_read(backend):
+    logits, labels, loss_grad = inputs(8, 32768, dtype=torch.bfloat16)
+    with record() as seen:
+        step(logits, labels.fill_(-100), loss_grad, backend=backend)
+    assert sum(launch.bytes_read for launch in seen.launches) < logits.nbytes / 100
