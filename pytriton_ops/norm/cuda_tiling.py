@@ -1,5 +1,6 @@
 """The compile-time choices of the CUDA kernels."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from pytriton_ops.norm.layout import RowLayout, alignment, narrowest_access
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.rules import Rules
-from pytriton_ops.norm.tiling import Tiled, ring_stages
+from pytriton_ops.norm.tiling import Tiled, ring_stages, strips_of
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
@@ -62,7 +63,8 @@ def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: R
     # Where whole blocks leave too many of a large SM's threads unused, a team takes two rows.
     in_flight = device.threads_per_sm // threads * problem.hidden * problem.x.dtype.itemsize
     could_fill_sm = _threads_allowed_by(registers) == device.threads_per_sm
-    can_take_two = could_fill_sm and teams == 1 and not problem.stores_sum
+    shares_gamma = problem.groups == 1 and not problem.gate
+    can_take_two = could_fill_sm and teams == 1 and shares_gamma and not problem.stores_sum
     if can_take_two and in_flight < rules.forward_bytes_in_flight:
         registers, team_rows = (40 if layout.levels == 1 else 48), 2
     resident_threads = min(device.threads_per_sm, _threads_allowed_by(registers))
@@ -91,15 +93,16 @@ def _threads_allowed_by(registers: int) -> int:
 def _forward_registers(problem: ForwardProblem, layout: RowLayout, team: Team) -> int:
     """The fewest with which a thread does not spill. The compiler has to be held to that."""
     columns = team.chunks * team.chunk
-    is_aligned = narrowest_access(problem, layout, problem.x, problem.residual) == WIDEST_ACCESS
-    dtypes = [info.dtype for info in (problem.x, problem.residual, problem.weight) if info]
+    inputs = problem.x, problem.residual, problem.gate
+    is_aligned = narrowest_access(problem, layout, *inputs) == WIDEST_ACCESS
+    dtypes = [info.dtype for info in (*inputs, problem.weight) if info]
     dtypes += [problem.normalized_dtype, problem.out_dtype]
     is_light = is_aligned and all(dtype.itemsize == 2 for dtype in dtypes)
+    if problem.gate:
+        return 128 if columns > 16 else 48 if is_light else 80
     if is_light and columns <= 16:
         is_plain = layout.levels == 1 and problem.x.dtype == torch.bfloat16
-        return (
-            40 if problem.residual and (problem.options.round_before_weight or not is_plain) else 32
-        )
+        return 40 if problem.residual and (problem.rounded_dtype or not is_plain) else 32
     return 64 if columns <= 16 or (is_light and columns <= _FORWARD_COLUMNS) else 128
 
 
@@ -107,7 +110,7 @@ def split(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
     team = Team.of(problem, rules)
     teams = team.stacked_in(rules.stacked_block_threads)
     strip_chunks = rules.strip_bytes // WIDEST_ACCESS
-    strips = ceil_div(problem.hidden, strip_chunks * team.chunk) if problem.wanted.dweight else 0
+    strips = strips_of(problem, strip_chunks * team.chunk) if problem.wanted.dweight else 0
     constants = {
         **_backward_constants(problem, layout),
         **_dweight_constants(problem),
@@ -124,13 +127,15 @@ def persistent(
     problem: BackwardProblem, layout: RowLayout, device: Device, rules: Rules
 ) -> Tiled | None:
     team = Team.of(problem, rules)
-    teams = team.stacked_in(min(rules.persistent_block_threads, _MAX_THREADS))
+    # With no barrier to divide its work on a row, a gate's terms would spill from 128 registers.
+    most_threads = _MAX_THREADS // 2 if problem.gate and team.threads <= _WARP else _MAX_THREADS
+    teams = team.stacked_in(min(rules.persistent_block_threads, most_threads))
     threads = teams * team.threads
     columns = team.chunks * team.chunk
     room = device.shared_bytes - _STATIC_SHARED_BYTES
 
     # cp.async needs 4-byte alignment. Where two stages do not fit, tensors leave the ring.
-    tensors = {"stages_x": problem.x, "stages_dy": problem.dy, "stages_add": problem.add}
+    tensors = {f"stages_{name}": getattr(problem, name) for name in ("x", "dy", "add", "gate")}
     staged: dict[str, int] = {}
     for name, info in tensors.items():
         if info and layout.alignment(info) >= 4:
@@ -148,22 +153,24 @@ def persistent(
     stage_bytes = threads * (columns * sum(staged.values()) + 4)  # with each thread's rstd
     stages = ring_stages(teams * problem.hidden * sum(staged.values()), stage_bytes, room, rules)
 
-    block_sums_bytes = 4 * threads * columns if teams > 1 else 0
+    band_groups = math.gcd(problem.groups, teams)
+    block_sums_bytes = 4 * threads * columns if teams > band_groups else 0
     shared_bytes = max(stages * stage_bytes, block_sums_bytes)
     constants = {
         **_backward_constants(problem, layout),
         **team.constants(),
         **{name: name in staged for name in tensors},
+        "band_groups": band_groups,
         "holds_row": columns <= _BACKWARD_COLUMNS,
         "stages": stages,
         "shared_bytes": shared_bytes,
     }
     kernel = Kernel("norm/rms_norm_backward", threads, constants, shared_bytes)
-    return Tiled(kernel, teams, reads_once=True)
+    return Tiled(kernel, teams, problem.groups // band_groups, reads_once=True)
 
 
 def finish(problem: BackwardProblem, rules: Rules) -> Kernel:
-    constants = {"hidden": problem.hidden, **_dweight_constants(problem)}
+    constants = {"hidden": problem.width, **_dweight_constants(problem)}
     return Kernel("norm/rms_norm_finish", rules.finish_threads, constants)
 
 
@@ -171,11 +178,10 @@ def exact(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
     # Bins take 128 bytes per thread and column, so a chunk is as narrow as a 4-byte read allows.
     chunk, stage_bytes = 2, 64
     warps, stages = rules.exact_warps, rules.exact_stages
-    row_bytes = chunk * (problem.dy.dtype.itemsize + problem.x.dtype.itemsize)
-    tile_rows = stage_bytes // next_power_of_two(row_bytes)
+    row_bytes = chunk * problem.token_bytes // problem.width
+    tile_rows = max(4, stage_bytes // next_power_of_two(row_bytes))
     ring_bytes = stages * tile_rows * (_WARP * row_bytes + 4)  # with each row's rstd
     shared_bytes = warps * (_WARP * 128 * chunk + ring_bytes)
-    strips = ceil_div(problem.hidden, chunk * _WARP)
     constants = {
         **_norm_constants(problem, layout),
         "dy": problem.dy.dtype,
@@ -183,13 +189,13 @@ def exact(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
         "row_threads": _WARP,
         "chunk": chunk,
         "chunks": 1,
-        "slabs": strips,
+        "slabs": ceil_div(problem.hidden, chunk * _WARP),
         "tile_rows": tile_rows,
         "stages": stages,
         "shared_bytes": shared_bytes,
     }
     kernel = Kernel("norm/rms_norm_exact_dweight", warps * _WARP, constants, shared_bytes)
-    return Tiled(kernel, warps * stages * tile_rows, strips)
+    return Tiled(kernel, warps * stages * tile_rows, strips_of(problem, chunk * _WARP))
 
 
 def _norm_constants(problem: NormProblem, layout: RowLayout) -> dict[str, Constant]:

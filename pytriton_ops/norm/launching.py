@@ -4,12 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
+
 from pytriton_ops.norm import rules
 from pytriton_ops.norm.layout import RowLayout, alignment, needing_copies
-from pytriton_ops.norm.problem import FLAGS, BackwardProblem, ForwardProblem, NormProblem
+from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.tiling import Tiled
 from pytriton_ops.runtime.device import Device
-from pytriton_ops.runtime.kernel import Multiple, aligned
+from pytriton_ops.runtime.kernel import Constant, Multiple, aligned
 from pytriton_ops.runtime.plan import Kernel, Plan
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
 
@@ -31,14 +33,41 @@ def readable(problem: _Problem, plan: Plan, *names: str) -> _Problem:
 
 
 def with_options(tiled: Tiled, problem: NormProblem, layout: RowLayout, device: Device) -> Kernel:
-    options = problem.options._asdict()
     shared = {
         "hidden": problem.hidden,
+        "groups": problem.groups,
         "levels": layout.levels,
         "evict_first": tiled.reads_once and device.arch in rules.RULES.evict_first_on,
-        **{name: bool(options[name]) for name in FLAGS},
+        "zero_centered_gamma": bool(problem.options.zero_centered_gamma),
+        "layout_independent": bool(problem.options.layout_independent),
+        **_gate_constants(problem, layout),
+        **_rounding_constants(problem),
     }
     return tiled.kernel._replace(constants={**shared, **tiled.kernel.constants})
+
+
+def _gate_constants(problem: NormProblem, layout: RowLayout) -> dict[str, Constant]:
+    gate, gating = problem.gate, problem.gating
+    return {
+        "gate": gate.dtype if gate else torch.float32,
+        "gate_alignment": layout.alignment(gate),
+        "gates_first": bool(problem.gates_first),
+        "gates_last": problem.gates_last,
+        "silu": gating is not None and gating.activation == "silu",
+        # The hardware's own exponential and reciprocal err far less than 16-bit inputs are rounded.
+        "precise_gate": gate is not None and torch.float32 in (gate.dtype, problem.x.dtype),
+    }
+
+
+def _rounding_constants(problem: NormProblem) -> dict[str, Constant]:
+    rounded = problem.rounded_dtype or torch.float32
+    return {
+        "rounded": rounded,
+        "rounds_to_bf16": rounded == torch.bfloat16,  # Triton takes no dtype as a constant
+        "rounds_to_fp16": rounded == torch.float16,
+        "rounds_rstd": problem.options.rounding == "rstd",
+        "rounds_before_gate": problem.rounds_before_gate,
+    }
 
 
 def row_arguments(

@@ -8,6 +8,7 @@ from pytriton_ops.norm.problem import NormProblem
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
 
 MAX_LEVELS = 3
+_GROUPS = -1  # stands for the axis of the groups that lie side by side in the dense dimensions
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,15 @@ class RowLayout:
     def of(cls, problem: NormProblem, tensors: Sequence[TensorInfo | None]) -> "RowLayout":
         sizes: list[int] = []
         axes: list[int] = []
-        for axis, size in reversed(list(enumerate(problem.leading_shape))):
+        dense_dims, hidden = _dense_dims(problem), problem.hidden
+        groups = _GROUPS, math.prod(problem.x.shape[-dense_dims:]) // hidden
+        for axis, size in reversed([*enumerate(problem.x.shape[:-dense_dims]), groups]):
             if size == 1:
                 continue
             if axes and all(
-                info.strides[axis] == info.strides[axes[-1]] * sizes[-1] for info in tensors if info
+                _stride(info, axis, hidden) == _stride(info, axes[-1], hidden) * sizes[-1]
+                for info in tensors
+                if info
             ):
                 sizes[-1] *= size
             else:
@@ -48,7 +53,8 @@ class RowLayout:
         return (math.prod(self.sizes), *divisors[0], *divisors[1])
 
     def strides(self, info: TensorInfo | None) -> tuple[int, ...]:
-        strides = [info.strides[axis] for axis in self.axes if info and axis is not None]
+        axes = [axis for axis in self.axes if axis is not None]
+        strides = [_stride(info, axis, self.hidden) for axis in axes if info]
         return (*strides, *[0] * (MAX_LEVELS - len(strides)))
 
     def alignment(self, info: TensorInfo | None) -> int:
@@ -70,11 +76,21 @@ def alignment(info: TensorInfo, elements: int) -> int:
 
 def needing_copies(problem: NormProblem, tensors: Sequence[TensorInfo | None]) -> list[bool]:
     """Which of these tensors of x's shape the kernels cannot read where they are."""
-    dims = problem.normalized_dims
+    dims = _dense_dims(problem)
     if any(broken := [bool(info and not info.is_dense(dims)) for info in tensors]):
         return broken
     too_deep = RowLayout.of(problem, tensors).levels > MAX_LEVELS
     return [bool(too_deep and info and not info.is_dense()) for info in tensors]
+
+
+def _dense_dims(problem: NormProblem) -> int:
+    """The fewest last dimensions that hold whole rows. Those before them may have any strides."""
+    dims = range(1, problem.normalized_dims + 1)
+    return next(n for n in dims if math.prod(problem.x.shape[-n:]) % problem.hidden == 0)
+
+
+def _stride(info: TensorInfo, axis: int, hidden: int) -> int:
+    return hidden if axis == _GROUPS else info.strides[axis]
 
 
 def _divisor(size: int) -> tuple[int, int, int]:

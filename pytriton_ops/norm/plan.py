@@ -31,16 +31,16 @@ _Results = list[TensorInfo | None]
 
 
 def forward(problem: ForwardProblem, plan: Plan) -> _Results:
-    problem = readable(problem, plan, "x", "residual")
+    problem = readable(problem, plan, "x", "residual", "gate")
     y, rstd, summed = results = [plan.new(like) for like in problem.results()]
     if problem.rows:
-        layout = RowLayout.of(problem, [problem.x, problem.residual])
+        layout = RowLayout.of(problem, [problem.x, problem.residual, problem.gate])
         tiled = TILINGS[plan.language].forward(problem, layout, plan.device, rules.RULES)
         plan.launch(
             with_options(tiled, problem, layout, plan.device),
             (tiled.tiles(problem.rows),),
             dependent=_overlaps(plan.device),
-            **row_arguments(problem, layout, tiled, "x", "residual"),
+            **row_arguments(problem, layout, tiled, "x", "residual", "gate"),
             **fresh(y=y, sum_out=summed),
             weight=weight_argument(problem),
             rstd_out=rstd,
@@ -51,7 +51,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> _Results:
 
 
 def backward(problem: BackwardProblem, plan: Plan) -> _Results:
-    problem = readable(problem, plan, "dy", "x", "add")
+    problem = readable(problem, plan, "dy", "x", "add", "gate")
     problem = replace(problem, rstd=plan.dense(problem.rstd))
     results = [plan.new(like) for like in problem.results()]
     if problem.sums_exactly:
@@ -65,7 +65,7 @@ def backward(problem: BackwardProblem, plan: Plan) -> _Results:
 
 def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> None:
     tiling, device = TILINGS[plan.language], plan.device
-    layout = RowLayout.of(problem, [problem.dy, problem.x, problem.add])
+    layout = RowLayout.of(problem, [problem.dy, problem.x, problem.add, problem.gate])
     dx, second_dx, returned = results
     dweight = problem.weight_grad_into or aligned(returned, WIDEST_ACCESS)
 
@@ -74,7 +74,7 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
             with_options(tiled, problem, layout, plan.device),
             (blocks,),
             dependent=_overlaps(device),
-            **row_arguments(problem, layout, tiled, "dy", "x", "add"),
+            **row_arguments(problem, layout, tiled, "dy", "x", "add", "gate"),
             **fresh(dx=dx, second_dx=second_dx),
             rstds=problem.rstd,
             weight=weight_argument(problem),
@@ -83,37 +83,40 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
 
     one_launch = _takes_one_launch(problem, device, rules.RULES)
     tiled = None if one_launch else tiling.persistent(problem, layout, device, rules.RULES)
-    if tiled is None:
+    free_sms = device.sm_count - problem.options.sm_margin
+    if tiled is None or tiled.column_blocks > free_sms:
         tiled = tiling.split(problem, layout, rules.RULES)
-        if blocks := tiled.column_blocks + (tiled.tiles(problem.rows) if dx else 0):
+        if blocks := tiled.column_blocks + (tiled.tiles(problem.rows) if dx or second_dx else 0):
             launch(tiled, blocks, dweight=dweight)
         return
 
-    blocks = min(tiled.tiles(problem.rows), device.sm_count - problem.options.sm_margin)
-    partials = fresh(partials=plan.workspace(blocks, problem.hidden))
-    launch(tiled, blocks, **partials)
+    bands = tiled.column_blocks  # a block stays with one, so that many blocks fill a partial row
+    partial_rows = min(ceil_div(tiled.tiles(problem.rows), bands), free_sms // bands)
+    partials = fresh(partials=plan.workspace(partial_rows, problem.width))
+    launch(tiled, partial_rows * bands, **partials)
     finish = tiling.finish(problem, rules.RULES)
     plan.launch(
         finish._replace(constants={**finish.constants, "launches_dependents": _overlaps(device)}),
-        (ceil_div(problem.hidden, FINISH_COLUMNS),),
+        (ceil_div(problem.width, FINISH_COLUMNS),),
         dependent=True,
         **partials,
         dweight=dweight,
-        partial_rows=blocks,
+        partial_rows=partial_rows,
     )
 
 
 def _plan_exact_sum(problem: BackwardProblem, plan: Plan) -> None:
     """The grid is strips of columns by shares of the rows. No choice here can change the sum."""
-    if problem.rows:
-        layout = RowLayout.of(problem, [problem.dy, problem.x])
+    if problem.rows and (state := problem.weight_grad_into):
+        layout = RowLayout.of(problem, [problem.dy, problem.x, problem.gate])
         tiled = TILINGS[plan.language].exact(problem, layout, rules.RULES)
+        kernel = with_options(tiled, problem, layout, plan.device)
         plan.launch(
-            with_options(tiled, problem, layout, plan.device),
+            kernel._replace(constants={**kernel.constants, "plane_stride": state.strides[0]}),
             (tiled.column_blocks, _exact_shares(problem, tiled, plan.device, rules.RULES)),
-            **row_arguments(problem, layout, tiled, "dy", "x"),
+            **row_arguments(problem, layout, tiled, "dy", "x", "gate"),
             rstds=problem.rstd,
-            state=problem.weight_grad_into,
+            state=state,
         )
 
 
@@ -121,18 +124,20 @@ def _exact_shares(
     problem: BackwardProblem, tiled: Tiled, device: Device, rules: rules.Rules
 ) -> int:
     """Each share costs a flush of every column, and keeps a block's rows in flight."""
-    to_fill = device.sm_count * rules.bytes_in_flight // (tiled.rows_per_block * problem.row_bytes)
-    affordable = min(problem.rows // rules.exact_fill_rows, rules.exact_fill_shares)
-    shares = max(1, problem.rows // rules.exact_rows_per_flush, min(to_fill, affordable))
+    to_fill = (
+        device.sm_count * rules.bytes_in_flight // (tiled.rows_per_block * problem.token_bytes)
+    )
+    affordable = min(problem.tokens // rules.exact_fill_rows, rules.exact_fill_shares)
+    shares = max(1, problem.tokens // rules.exact_rows_per_flush, min(to_fill, affordable))
     return min(shares, _MAX_GRID_Y)
 
 
 def _takes_one_launch(problem: BackwardProblem, device: Device, rules: rules.Rules) -> bool:
     if not problem.wanted.dweight or problem.hidden > MAX_PERSISTENT_HIDDEN:
         return True
-    stays_in_l2 = problem.rows * problem.row_bytes <= device.l2_bytes * rules.l2_share
-    return problem.rows < rules.one_launch_rows or (
-        stays_in_l2 and problem.rows <= rules.one_launch_rows_in_l2
+    stays_in_l2 = problem.tokens * problem.token_bytes <= device.l2_bytes * rules.l2_share
+    return problem.tokens < rules.one_launch_rows or (
+        stays_in_l2 and problem.tokens <= rules.one_launch_rows_in_l2
     )
 
 

@@ -27,7 +27,7 @@ Activation = Literal["silu", "sigmoid"]
 
 
 class Options(NamedTuple):
-    """Each is an argument of the operators, and each flag is a constant of the kernels."""
+    """Each is an argument of the operators."""
 
     zero_centered_gamma: bool = False
     round_before_weight: bool = False
@@ -45,9 +45,6 @@ class Gating(NamedTuple):
 
     activation: Activation
     gate_first: bool
-
-
-FLAGS = tuple(name for name, hint in Options.__annotations__.items() if hint is bool)
 
 
 class Wanted(NamedTuple):
@@ -149,8 +146,6 @@ class NormProblem(Problem):
         return [each.dtype for each in (*self.inputs(), *self.results()) if each is not None]
 
     def obstacle(self) -> str | None:
-        if self.gate or self.options.group_size or self.options.rounding != "once":
-            return "its kernels take no gate, group_size or rounding"
         return float64_among(*self.dtypes)
 
     def check(self) -> None:
@@ -240,9 +235,9 @@ class BackwardProblem(NormProblem):
     options: Options
 
     @property
-    def row_bytes(self) -> int:
+    def token_bytes(self) -> int:
         """Of x, dy and the gate together: what the weight gradient reads."""
-        return self.hidden * sum(
+        return self.width * sum(
             each.dtype.itemsize for each in (self.x, self.dy, self.gate) if each
         )
 

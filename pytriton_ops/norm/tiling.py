@@ -14,7 +14,7 @@ FINISH_COLUMNS = 32  # one 128-byte line of each partial row
 class Tiled(NamedTuple):
     kernel: Kernel
     rows_per_block: int
-    column_blocks: int = 0
+    column_blocks: int = 0  # how many strips, or bands of groups, the weight is cut into
     elements_per_access: int = 16  # the most that Triton is told it may load at once
     reads_once: bool = False  # whether it is done with each element after one load
 
@@ -37,6 +37,11 @@ class Tiling(Protocol):
     def finish(self, problem: BackwardProblem, rules: Rules) -> Kernel: ...
 
     def exact(self, problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled: ...
+
+
+def strips_of(problem: BackwardProblem, columns: int) -> int:
+    """No strip crosses from one group into the next."""
+    return problem.groups * ceil_div(problem.hidden, columns)
 
 
 def ring_stages(useful_bytes: int, stage_bytes: int, room: int, rules: Rules) -> int:

@@ -1,11 +1,12 @@
 """The compile-time choices of the Triton kernels."""
 
+import math
 from typing import NamedTuple
 
 from pytriton_ops.norm.layout import RowLayout, narrowest_access
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.rules import Rules
-from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, ring_stages
+from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, ring_stages, strips_of
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
 from pytriton_ops.runtime.problem import WIDEST_ACCESS
@@ -52,7 +53,7 @@ class Tile(NamedTuple):
 
 
 def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: Rules) -> Tiled:
-    access = narrowest_access(problem, layout, problem.x, problem.residual)
+    access = narrowest_access(problem, layout, problem.x, problem.residual, problem.gate)
     holds_more = access == WIDEST_ACCESS and not problem.options.layout_independent
     columns = _MAX_COLUMNS * 2 if holds_more else _MAX_COLUMNS
     if holds_more and _NARROWEST_PIECE < problem.hidden <= columns:
@@ -70,9 +71,11 @@ def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: R
 
 def split(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
     tile = _backward_tile(problem, layout, rules)
-    vector = _vector(problem, narrowest_access(problem, layout, problem.dy, problem.x))
+    vector = _vector(
+        problem, narrowest_access(problem, layout, problem.dy, problem.x, problem.gate)
+    )
     strip_columns = rules.strip_bytes // problem.x.dtype.itemsize
-    strips = ceil_div(problem.hidden, strip_columns) if problem.wanted.dweight else 0
+    strips = strips_of(problem, strip_columns) if problem.wanted.dweight else 0
     kernel = tile.kernel(
         "rms_norm_backward_split",
         strips=strips,
@@ -87,7 +90,7 @@ def persistent(
     problem: BackwardProblem, layout: RowLayout, device: Device, rules: Rules
 ) -> Tiled | None:
     tile = _backward_tile(problem, layout, rules)
-    inputs = [info for info in (problem.dy, problem.x, problem.add) if info]
+    inputs = [info for info in (problem.dy, problem.x, problem.add, problem.gate) if info]
     element_bytes = sum(info.dtype.itemsize for info in inputs)
     stages = 1
     if holds_rows := problem.hidden <= tile.width:
@@ -95,33 +98,40 @@ def persistent(
         stage_bytes = tile.rows * (tile.width * element_bytes + 4)
         room = device.shared_bytes - _SCRATCH_BYTES
         stages += ring_stages(useful_bytes, stage_bytes, room, rules)  # the last has no buffer
-    elif narrowest_access(problem, layout, *inputs) < WIDEST_ACCESS or element_bytes > 6:
+    elif (
+        problem.gate
+        or narrowest_access(problem, layout, *inputs) < WIDEST_ACCESS
+        or element_bytes > 6
+    ):
         return None  # two slabs of such rows would spill
-    return Tiled(tile.kernel("rms_norm_backward", stages=stages), tile.rows, reads_once=holds_rows)
+    band_groups = math.gcd(problem.groups, tile.rows)
+    kernel = tile.kernel("rms_norm_backward", stages=stages, band_groups=band_groups)
+    return Tiled(kernel, tile.rows, problem.groups // band_groups, reads_once=holds_rows)
 
 
 def finish(problem: BackwardProblem, rules: Rules) -> Kernel:
     tile = Tile(256, FINISH_COLUMNS, rules.finish_threads // 32)  # more rows than any GPU has SMs
     accumulates = problem.weight_grad_into is not None
-    return tile.kernel("rms_norm_finish", hidden=problem.hidden, accumulates=accumulates)
+    return tile.kernel("rms_norm_finish", hidden=problem.width, accumulates=accumulates)
 
 
 def exact(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
     # One warp needs no barrier. Loads of two columns leave all of a column's rows in one thread.
     tile = Tile(rows=16, columns=64, warps=1)
-    strips = ceil_div(problem.hidden, tile.columns)
+    strips = strips_of(problem, tile.columns)
     return Tiled(tile.kernel("rms_norm_exact_dweight"), tile.rows, strips, elements_per_access=2)
 
 
 def _backward_tile(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tile:
     """Both backward kernels use it, so that a row's dx does not depend on the number of rows."""
-    access = narrowest_access(problem, layout, problem.dy, problem.x, problem.add)
+    access = narrowest_access(problem, layout, problem.dy, problem.x, problem.add, problem.gate)
     if access == WIDEST_ACCESS and _NARROWEST_PIECE < problem.hidden <= _MAX_COLUMNS:
         # Up to three narrow pieces waste fewer columns. More would take too many registers.
         warps, is_narrow = rules.triton_backward_warps, problem.hidden <= 3 * _NARROWEST_PIECE
         columns = _NARROWEST_PIECE if is_narrow else warps * _WARP_COLUMNS
         return Tile.in_pieces(problem.hidden, columns, warps)
-    return Tile.of(problem.hidden, _MAX_COLUMNS, _MAX_WARPS, _vector(problem, access), rules)
+    warps = _MAX_WARPS // 2 if problem.gate else _MAX_WARPS  # a gate's terms need more registers
+    return Tile.of(problem.hidden, _MAX_COLUMNS, warps, _vector(problem, access), rules)
 
 
 def _vector(problem: NormProblem, access_bytes: int) -> int:

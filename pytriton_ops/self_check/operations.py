@@ -12,6 +12,7 @@ from pytriton_ops.self_check import fp8
 from pytriton_ops.self_check.comparison import Inputs, Operation, Results
 
 _EPS, _TOPK, _SEQUENCES, _MTP_DEPTH = 1e-5, 8, 3, 2
+_GROUP_SIZE = 128
 
 
 def _leaf(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -54,6 +55,31 @@ def _add(backend: str, x: Tensor, residual: Tensor, weight: Tensor) -> Results:
 
 def _add_definition(x: Tensor, residual: Tensor, weight: Tensor) -> Results:
     return _norm_definition(x + residual, weight) | {"sum": x + residual}
+
+
+def _gated_inputs(tokens: int, width: int) -> Inputs:
+    gate = _leaf(tokens, width, dtype=torch.bfloat16)
+    return _norm_inputs(tokens, width, torch.bfloat16) | {"gate": gate}
+
+
+def _gated(backend: str, x: Tensor, gate: Tensor, weight: Tensor) -> Results:
+    return {"y": ops.gated_rms_norm(x, gate, weight, _EPS, backend=backend)}
+
+
+def _gated_definition(x: Tensor, gate: Tensor, weight: Tensor) -> Results:
+    return {"y": _norm_definition(x, weight)["y"] * torch.nn.functional.silu(gate)}
+
+
+def _grouped(backend: str, x: Tensor, gate: Tensor, weight: Tensor) -> Results:
+    y = ops.gated_rms_norm(
+        x, gate, weight, _EPS, gate_first=True, group_size=_GROUP_SIZE, backend=backend
+    )
+    return {"y": y}
+
+
+def _grouped_definition(x: Tensor, gate: Tensor, weight: Tensor) -> Results:
+    groups = (x * torch.nn.functional.silu(gate)).unflatten(1, (-1, _GROUP_SIZE))
+    return {"y": _norm_definition(groups, weight.view(-1, _GROUP_SIZE))["y"].flatten(1)}
 
 
 def _exact_inputs() -> Inputs:
@@ -225,6 +251,13 @@ OPERATIONS = (
         _norm_in_te,
     ),
     Operation("add_rms_norm", _add_inputs, _add, _add_definition),
+    Operation("gated_rms_norm", partial(_gated_inputs, 200, 128), _gated, _gated_definition),
+    Operation(
+        "gated_rms_norm first, in groups",
+        partial(_gated_inputs, 1100, 384),
+        _grouped,
+        _grouped_definition,
+    ),
     Operation("ExactSum", _exact_inputs, _exact, _exact_definition),
     *(
         Operation(

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -40,19 +41,41 @@ def launches_of(problem, backend, device):
     return plan.launches
 
 
-def backward_problem(x, weight, options, *, add=None, into=None):
-    rstd, wanted = info(x.shape[:-1], torch.float32), Wanted(x.dtype, None, True)
-    return BackwardProblem(x, x, rstd, weight, add, into, wanted, Number("eps"), options)
+def backward_problem(x, weight, options, *, add=None, into=None, gating=None):
+    rstd, wanted = info(x.shape[:-1], torch.float32), Wanted(x.dtype, gating and x.dtype, True)
+    problem = BackwardProblem(x, x, rstd, weight, add, into, wanted, Number("eps"), options)
+    return replace(problem, gate=gating and x, gating=gating)
 
 
-def steps(backend, arch, hidden, dtype, *, add=False, offset=0, gaps=False, into=None, **options):
+def steps(
+    backend,
+    arch,
+    hidden,
+    dtype,
+    *,
+    add=False,
+    offset=0,
+    gaps=False,
+    into=None,
+    gating=None,
+    **options,
+):
     """The forward, the one-launch backward, the persistent backward and its finish."""
     options, weight = Options(**options), info((hidden,), dtype, offset=offset)
     few, many = (info((n, 2, 2, hidden), dtype, offset=offset, gaps=gaps) for n in (16, 2048))
     problems = [
-        ForwardProblem(many, many if add else None, weight, None, Number("eps"), options),
+        ForwardProblem(
+            many,
+            many if add else None,
+            weight,
+            None,
+            Number("eps"),
+            options,
+            gate=gating and many,
+            gating=gating,
+        ),
         *(
-            backward_problem(x, weight, options, add=x if add else None, into=into)
+            backward_problem(x, weight, options, add=x if add else None, into=into, gating=gating)
             for x in (few, many)
         ),
     ]

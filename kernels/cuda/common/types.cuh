@@ -28,6 +28,17 @@ constexpr bool kSameType = false;
 template <class A>
 constexpr bool kSameType<A, A> = true;
 
+template <bool kCondition, class IfTrue, class IfFalse>
+struct Choice {
+  using Type = IfFalse;
+};
+template <class IfTrue, class IfFalse>
+struct Choice<true, IfTrue, IfFalse> {
+  using Type = IfTrue;
+};
+template <bool kCondition, class IfTrue, class IfFalse>
+using Conditional = typename Choice<kCondition, IfTrue, IfFalse>::Type;
+
 constexpr int kWarpSize = 32;
 
 constexpr __device__ int ceil_div(int a, int b) { return (a + b - 1) / b; }

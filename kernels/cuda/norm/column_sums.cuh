@@ -8,16 +8,16 @@
 template <int kLineThreads, int kCount>
 struct ColumnSums {
   static constexpr int kColumns = kLineThreads * kCount * kChunk;
-  // Lines within a warp are first summed by shuffles, which leaves one line per group.
-  static constexpr int kGroupThreads = kLineThreads < kWarpSize ? kWarpSize : kLineThreads;
-  static constexpr int kGroups = kThreads / kGroupThreads;
+  // Lines within a warp are first summed by shuffles, which leaves one line per pack.
+  static constexpr int kPackThreads = kLineThreads < kWarpSize ? kWarpSize : kLineThreads;
+  static constexpr int kPacks = kThreads / kPackThreads;
 
-  alignas(16) float at[kGroups][kColumns];
+  alignas(16) float at[kPacks][kColumns];
 
   // The whole block must call this, on shared memory. It calls `use(column, sum)` for each column.
   template <class Use>
   DEVICE void reduce(Floats (&chunks)[kCount], Use use) {
-    const int rank = threadIdx.x % kGroupThreads;
+    const int rank = threadIdx.x % kPackThreads;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kLineThreads < kWarpSize) {
@@ -25,7 +25,7 @@ struct ColumnSums {
         for (float& sum : chunks[i].at) sum = warp_sum<kWarpSize / kLineThreads, kLineThreads>(sum);
       }
       if (rank < kLineThreads) {
-        float* line = at[threadIdx.x / kGroupThreads] + (i * kLineThreads + rank) * kChunk;
+        float* line = at[threadIdx.x / kPackThreads] + (i * kLineThreads + rank) * kChunk;
 #pragma unroll
         for (int j = 0; j < kChunk; ++j) line[j] = chunks[i].at[j];
       }
@@ -37,7 +37,7 @@ struct ColumnSums {
       if (first + kThreads > kColumns && column >= kColumns) break;
       float sum = at[0][column];
 #pragma unroll
-      for (int group = 1; group < kGroups; ++group) sum += at[group][column];
+      for (int pack = 1; pack < kPacks; ++pack) sum += at[pack][column];
       use(column, sum);
     }
   }

@@ -24,7 +24,7 @@ struct ExactColumn {
   i64* planes;
 
   DEVICE void add(int plane, i64 value) const {
-    if (value != 0) atomicAdd(reinterpret_cast<u64*>(planes + plane * kHidden), u64(value));
+    if (value != 0) atomicAdd(reinterpret_cast<u64*>(planes + plane * kPlaneStride), u64(value));
   }
 
   // A float sum of units cannot overflow. So it is infinite only if a term was, and NaN only if a

@@ -1,7 +1,15 @@
 // RMSNorm's arithmetic on one chunk. Every kernel uses these, so all of them round alike.
 #pragma once
 
+#include "norm/activation.cuh"
 #include "norm/chunk.cuh"
+
+constexpr bool kHasGate = kGatesFirst || kGatesLast;
+
+// A token's kGroups rows follow each other, and each has its own kHidden columns of the weight.
+DEVICE const Weight* weight_of_row(const Weight* weight, u64 row) {
+  return weight + u32(row % kGroups) * kHidden;
+}
 
 DEVICE Packed<Weight> load_weight(const Weight* weight, ChunkPosition position) {
   return load<kWeightAlignment>(weight, position.only_if(kHasWeight));
@@ -32,14 +40,10 @@ DEVICE Floats operator+(Floats a, const Floats& b) {
   return a;
 }
 
-// With `round_before_weight`, xhat = x * rstd is rounded to x's dtype before the weight meets it.
-DEVICE Floats rounded_if_asked(const Floats& xhat) {
-  return kRoundBeforeWeight ? rounded_to<Normalized>(xhat) : xhat;
-}
+// To the dtype in which `rounding` has the weight meet xhat, which is float unless it asks.
+DEVICE Floats rounded_if_asked(const Floats& values) { return rounded_to<Rounded>(values); }
 
-// dweight += dy * xhat
-DEVICE void accumulate_dweight(Floats& dweight, const Floats& dy, const Floats& xhat) {
-  const Floats rounded = rounded_if_asked(xhat);
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) dweight.at[i] = fmaf(dy.at[i], rounded.at[i], dweight.at[i]);
+// xhat = h * rstd, as the weight meets it.
+DEVICE Floats rounded_xhat(const Floats& h, float rstd) {
+  return rounded_if_asked(h * (kRoundsRstd ? to_float(from_float<Rounded>(rstd)) : rstd));
 }

@@ -2,6 +2,10 @@
 //
 // One persistent block per SM walks over tiles of kTeams rows. Each thread owns the same columns in
 // every row, so the weight gradient accumulates in its registers.
+//
+// With groups, a thread must also stay with one group. So a tile is a band of kBandGroups
+// neighbouring groups in each of a few tokens, the bands take turns, and the grid is a multiple of
+// their number.
 #include "common/dependent_launch.cuh"
 #include "norm/column_sums.cuh"
 #include "norm/gradients.cuh"
@@ -10,17 +14,22 @@
 using StagedDy = StagedRows<Dy, kDyAlignment, kStagesDy>;
 using StagedX = StagedRows<Normalized, kXAlignment, kStagesX>;
 using StagedAdd = StagedRows<Add, kAddAlignment, kStagesAdd>;
-using BlockSums = ColumnSums<kRowThreads, kChunks>;
+using StagedGate = StagedRows<Gate, kGateAlignment, kStagesGate>;
+using BlockSums = ColumnSums<kBandGroups * kRowThreads, kChunks>;
 
-// A stage holds dy, x, the added gradient, and each thread's own copy of rstd.
+constexpr int kBands = kGroups / kBandGroups;
+static_assert(kGroups % kBandGroups == 0 && kTeams % kBandGroups == 0);
+
+// A stage holds dy, x, the added gradient or the gate, and each thread's own copy of rstd.
 constexpr int kXOffset = StagedDy::kBytes;
 constexpr int kAddOffset = kXOffset + StagedX::kBytes;
-constexpr int kRstdOffset = kAddOffset + StagedAdd::kBytes;
+constexpr int kGateOffset = kAddOffset + StagedAdd::kBytes;
+constexpr int kRstdOffset = kGateOffset + StagedGate::kBytes;
 constexpr int kStageBytes = kRstdOffset + kThreads * sizeof(float);
 
 static_assert(kSlabs == 1 && kHasWeight && kStages >= 2);
 static_assert(kStages * kStageBytes <= kSharedBytes);
-static_assert(kTeams == 1 || sizeof(BlockSums) <= kSharedBytes);
+static_assert(kTeams == kBandGroups || sizeof(BlockSums) <= kSharedBytes);
 
 DEVICE float* rstd_in(u8* stage) {
   return reinterpret_cast<float*>(stage + kRstdOffset) + threadIdx.x;
@@ -37,19 +46,24 @@ DEVICE Floats pinned(Floats values) {
 // must read again.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     rms_norm_backward(const Dy* dy, Strides dy_strides, const Normalized* x, Strides x_strides,
-                      const Add* add, Strides add_strides, const float* rstds, const Weight* weight,
-                      Dx* dx, SecondDx* second_dx, float* partials, Shape shape) {
+                      const Add* add, Strides add_strides, const Gate* gate, Strides gate_strides,
+                      const float* rstds, const Weight* weight, Dx* dx, SecondDx* second_dx,
+                      float* partials, Shape shape) {
   extern __shared__ __align__(16) u8 ring[];
   __shared__ WarpSums scratch[2];  // used in turn, so that a tile needs only one barrier
 
   const Strided<Dy> dy_rows{dy, dy_strides};
   const Strided<Normalized> x_rows{x, x_strides};
   const Strided<Add> add_rows{add, add_strides};
-  const InputGradient input_gradient{dx, second_dx};
+  const Strided<Gate> gate_rows{gate, gate_strides};
+  const InputGradients input_gradients{dx, second_dx};
 
   // dx is dense, so any that fits in memory has far fewer than 2^31 tiles.
-  const u32 tiles = (shape.rows + kTeams - 1) / kTeams;
-  const auto own_row = [](u32 tile) { return i64{tile} * kTeams + team(); };
+  const u32 tiles = (shape.rows + kBands * kTeams - 1) / (kBands * kTeams) * kBands;
+  const int band = blockIdx.x % kBands, group = band * kBandGroups + team() % kBandGroups;
+  const int in_tile = kBands == 1 ? team() : team() / kBandGroups * kGroups + group - band * kTeams;
+  const auto own_row = [&](u32 tile) { return i64{tile} * kTeams + in_tile; };
+  weight += group * kHidden;
 
   // Rows past the end arrive as zeros, and add nothing to the weight gradient.
   const auto request = [&](u32 tile, u8* stage) {
@@ -60,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     StagedDy::request(stage, dy_rows[index], is_live);
     StagedX::request(stage + kXOffset, x_rows[index], is_live);
     StagedAdd::request(stage + kAddOffset, add_rows[index], is_live);
+    StagedGate::request(stage + kGateOffset, gate_rows[index], is_live);
     copy_async<4>(rstd_in(stage), rstds + safe_row, is_live);
     commit_copies();
   };
@@ -71,10 +86,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   // With kHoldsRow, gamma and the row stay in registers. A wider row reads them at each use.
   Floats gamma[kChunks];
-  if constexpr (kHoldsRow && kHasDx) {
+  if constexpr (kHoldsRow && kHasInputGradients) {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i)
-      gamma[i] = pinned(gamma_of(load_weight(weight, own_chunk(i))));
+    for (int i = 0; i < kChunks; ++i) {
+      gamma[i] = gamma_of(load_weight(weight, own_chunk(i)));
+      if constexpr (!kHasGate) gamma[i] = pinned(gamma[i]);  // beside a gate, it may stay packed
+    }
   }
   const auto gamma_at = [&](int i) {
     return kHoldsRow ? gamma[i] : gamma_of(load_weight(weight, own_chunk(i)));
@@ -96,54 +113,60 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stage_offset = stage_offset == (kStages - 1) * kStageBytes ? 0 : stage_offset + kStageBytes;
 
     const float rstd = *rstd_in(stage);
-    const auto dy_at = [&](int i) { return StagedDy::read(stage, dy_rows[index], i, is_live); };
-    const auto xhat_at = [&](int i) {
-      return StagedX::read(stage + kXOffset, x_rows[index], i, is_live) * rstd;
+    const auto terms_at = [&](int i) {
+      const Floats gradient = StagedDy::read(stage, dy_rows[index], i, is_live);
+      const Floats input = StagedX::read(stage + kXOffset, x_rows[index], i, is_live);
+      const Floats gating =
+          StagedGate::read(stage + kGateOffset, gate_rows[index], i, kHasGate && is_live);
+      return terms_of(gradient, input, gating, rstd, kHasInputGradients ? gamma_at(i) : Floats{});
     };
 
     // The weight gradient, and this thread's part of mean(dxhat * xhat).
-    Floats xhat[kChunks], dxhat[kChunks];
+    Terms terms[kChunks];
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const Floats gradient = dy_at(i);
-      xhat[i] = xhat_at(i);
-      accumulate_dweight(dweight[i], gradient, xhat[i]);
-      if constexpr (kHasDx) {
-        dxhat[i] = gradient * gamma_at(i);
-        sum += dot(dxhat[i], xhat[i]);
-        if constexpr (kHoldsRow) dxhat[i] = pinned(dxhat[i]), xhat[i] = pinned(xhat[i]);
+      Terms& own = terms[i] = terms_at(i);
+      accumulate_dweight(dweight[i], own);
+      if constexpr (kHasInputGradients) {
+        input_gradients.write_before_mean(row, own_chunk(i).only_if(is_live), own);
+        sum += dot(own.dxhat, own.xhat);
+        if constexpr (kHoldsRow) own.dxhat = pinned(own.dxhat), own.xhat = pinned(own.xhat);
       }
     }
 
-    // The input gradient.
-    if constexpr (kHasDx) {
+    // The input gradients.
+    if constexpr (kHasInputGradients) {
       const float mean = row_mean(sum, scratch[turn ^= 1]);
+      // Registers have no room for a first gate's terms. The compiler must not keep them either.
+      if constexpr (kGatesFirst) asm volatile("" ::: "memory");
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
-        if constexpr (!kHoldsRow) {
-          dxhat[i] = dy_at(i) * gamma_at(i);
-          xhat[i] = xhat_at(i);
-        }
+        Terms own = kHoldsRow && !kGatesFirst ? terms[i] : terms_at(i);
+        if constexpr (kHoldsRow) own.dxhat = terms[i].dxhat, own.xhat = terms[i].xhat;
         const Floats added =
             StagedAdd::read(stage + kAddOffset, add_rows[index], i, kHasAdd && is_live);
-        input_gradient.write(row, own_chunk(i).only_if(is_live), dxhat[i], xhat[i], rstd, mean,
-                             added);
+        input_gradients.write(row, own_chunk(i).only_if(is_live), own, rstd, mean, added);
       }
     }
   }
   launch_dependents();
 
-  // This block's partial row. Its teams are summed in the ring, once all are done with that.
+  // This block's band of a partial row. Teams of one group are summed in the ring, once all are
+  // done with that.
   wait_for_copies<0>();
-  float* partial = partials + i64{blockIdx.x} * kHidden;
-  if constexpr (kTeams == 1) {
+  float* partial = partials + i64{blockIdx.x} * (kBandGroups * kHidden);
+  if constexpr (kTeams == kBandGroups) {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) store(partial, own_chunk(i), dweight[i]);
+    for (int i = 0; i < kChunks; ++i) store(partial + team() * kHidden, own_chunk(i), dweight[i]);
   } else {
     __syncthreads();
-    reinterpret_cast<BlockSums*>(ring)->reduce(dweight, [&](int column, float sum) {
-      if (column < kHidden) partial[column] = sum;
+    reinterpret_cast<BlockSums*>(ring)->reduce(dweight, [&](int at, float sum) {
+      // The sums lie by chunk, then by group, then by the team's columns.
+      const int run = at / kTeamColumns;
+      const int column =
+          kBandGroups == 1 ? at : run / kBandGroups * kTeamColumns + at % kTeamColumns;
+      if (column < kHidden) partial[run % kBandGroups * kHidden + column] = sum;
     });
   }
 }

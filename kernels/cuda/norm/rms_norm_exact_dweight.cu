@@ -1,13 +1,13 @@
 // Adds the terms dy * xhat of every row to an ExactSum, with no rounding.
 //
-// A block takes a strip of columns, one chunk per lane, and its warps take different rows. Each
-// thread has bins of its own in shared memory, so the loop needs neither atomics nor block
-// barriers. Rows come through a ring, since the compiler sinks plain loads to just before their
-// use.
+// A block takes a strip of a group's columns, one chunk per lane, and its warps take different
+// rows. Each thread has bins of its own in shared memory, so the loop needs neither atomics nor
+// block barriers. Rows come through a ring, since the compiler sinks plain loads to just before
+// their use.
 #include "norm/exact_bins.cuh"
-#include "norm/formulas.cuh"
 #include "norm/ring.cuh"
 #include "norm/row_address.cuh"
+#include "norm/terms.cuh"
 
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kStripColumns = kWarpSize * kChunk;
@@ -16,7 +16,10 @@ static_assert(kTileRows % 4 == 0, "rstd is read four at a time");
 static_assert(kStripColumns <= kThreads, "one thread flushes each column");
 
 DEVICE u32 lane() { return threadIdx.x % kWarpSize; }
-DEVICE u32 first_column() { return blockIdx.x * kStripColumns; }
+DEVICE u32 group() { return kGroups == 1 ? 0 : blockIdx.x / kSlabs; }
+DEVICE u32 first_column() { return (blockIdx.x - group() * kSlabs) * kStripColumns; }
+DEVICE i64 row_of(i64 token) { return token * kGroups + group(); }
+DEVICE i64 tokens_of(const Shape& shape) { return u64(shape.rows) / kGroups; }
 
 // The thread comes last, so that no choice of bins makes two lanes meet in a bank.
 using Bins = u64[kBins][kChunk][kThreads];
@@ -40,7 +43,7 @@ DEVICE void add_terms(Bins& bins, Floats& sums_of_units, const Floats& terms) {
   for (int i = 0; i < kChunk; ++i) *bin[i] = sums[i];
 }
 
-// A warp's strip of kTileRows neighbouring rows. What lies outside the tensor reads as zero.
+// A warp's strip of kTileRows neighbouring tokens. What lies outside the tensor reads as zero.
 //
 // The lanes copy it together in the widest pieces that alignment allows, whoever will read them.
 template <class T, int kAlignment>
@@ -51,14 +54,14 @@ struct alignas(kWidestAccess) Tile {
 
   T at[kTileRows][kStripColumns];
 
-  DEVICE void request(const T* tensor, const Strides& strides, const Shape& shape, i64 first_row) {
+  DEVICE void request(const T* tensor, const Strides& strides, const Shape& shape, i64 first) {
 #pragma unroll
     for (int piece = 0; piece < kTileRows * kRowPieces; piece += kWarpSize) {
       const u32 row = piece / kRowPieces + lane() / kRowPieces;
       const u32 offset = (piece % kRowPieces + lane() % kRowPieces) * kPieceColumns;
       const u32 column = first_column() + offset;
-      const bool exists = row < shape.rows - first_row && column < kHidden;
-      const T* source = RowIndex(first_row + row, shape).in(tensor, strides) + column;
+      const bool exists = row < tokens_of(shape) - first && column < kHidden;
+      const T* source = RowIndex(row_of(first + row), shape).in(tensor, strides) + column;
       if constexpr (kAlignment >= 4) {
         copy_async<kAlignment>(&at[row][offset], source, exists);
       } else {  // too narrow for cp.async
@@ -72,7 +75,15 @@ struct alignas(kWidestAccess) Tile {
   }
 };
 
-struct Stage {
+struct NoTile {
+  DEVICE void request(const Gate*, const Strides&, const Shape&, i64) {}
+  DEVICE Floats read(int) const { return {}; }
+};
+
+using GateTile = Conditional<kHasGate, Tile<Gate, kGateAlignment>, NoTile>;
+
+// As a base, an absent gate takes no room.
+struct Stage : GateTile {
   Tile<Dy, kDyAlignment> dy;
   Tile<Normalized, kXAlignment> x;
   float rstd[kTileRows];
@@ -87,16 +98,21 @@ static_assert(sizeof(Shared) == kSharedBytes);
 extern "C" __global__ void __launch_bounds__(kThreads)
     rms_norm_exact_dweight(const Dy* __restrict__ dy, Strides dy_strides,
                            const Normalized* __restrict__ x, Strides x_strides,
+                           const Gate* __restrict__ gate, Strides gate_strides,
                            const float* __restrict__ rstds, i64* state, Shape shape) {
   extern __shared__ Shared shared[];
   Bins& bins = shared->bins;
   Stage* const ring = shared->rings[team()];
+  const i64 tokens = tokens_of(shape);
+  state += group() * kHidden;
 
   const auto request = [&](int stage, i64 first) {
     ring[stage].dy.request(dy, dy_strides, shape, first);
     ring[stage].x.request(x, x_strides, shape, first);
+    ring[stage].GateTile::request(gate, gate_strides, shape, first);
     if (lane() < kTileRows) {
-      copy_async<4>(&ring[stage].rstd[lane()], rstds + first + lane(), lane() < shape.rows - first);
+      copy_async<4>(&ring[stage].rstd[lane()], rstds + row_of(first + lane()),
+                    lane() < tokens - first);
     }
     commit_copies();
   };
@@ -112,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Floats sums_of_units = {};
   int stage = 0;
 #pragma unroll 1
-  for (i64 first = start; first < shape.rows; first += step) {
+  for (i64 first = start; first < tokens; first += step) {
     __syncwarp();  // every lane has read the stage that is refilled
     request(stage == 0 ? kStages - 1 : stage - 1, first + (kStages - 1) * step);
     wait_for_copies<kStages - 1>();
@@ -126,7 +142,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     Floats terms[kTileRows];
 #pragma unroll
     for (int i = 0; i < kTileRows; ++i) {
-      terms[i] = tiles.dy.read(i) * rounded_if_asked(tiles.x.read(i) * rstd[i]);
+      const Terms own =
+          terms_of(tiles.dy.read(i), tiles.x.read(i), tiles.GateTile::read(i), rstd[i]);
+      terms[i] = own.dweighted * own.rounded_xhat;
     }
 #pragma unroll
     for (const Floats& row : terms) add_terms(bins, sums_of_units, row);

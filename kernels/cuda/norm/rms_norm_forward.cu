@@ -1,4 +1,5 @@
 // y = h * rstd * gamma, where h = x + residual as it is stored and rstd = rsqrt(mean(h²) + eps).
+// A gate's activation multiplies either x, before all that, or y.
 //
 // One team of threads takes kTeamRows rows and keeps them in registers. They stay packed there, so
 // that more threads fit on an SM and more loads are in flight. Only a row of several slabs is read
@@ -9,11 +10,14 @@
 #include "norm/row_team.cuh"
 #include "norm/slabs.cuh"
 
+static_assert(kTeamRows == 1 || (kGroups == 1 && !kHasGate), "a team's rows share one gamma");
+
 // The inputs are not __restrict__, since their loads could then move above the wait.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     rms_norm_forward(const Input* x, Strides x_strides, const Residual* residual,
-                     Strides residual_strides, const Weight* weight, Output* y, float* rstd_out,
-                     Normalized* sum_out, Shape shape, float eps, const float* eps_tensor) {
+                     Strides residual_strides, const Gate* gate, Strides gate_strides,
+                     const Weight* weight, Output* y, float* rstd_out, Normalized* sum_out,
+                     Shape shape, float eps, const float* eps_tensor) {
   __shared__ WarpSums scratch[kTeamRows];
 
   // A team repeats the last row in place of those past the end, since it must join the barrier.
@@ -23,9 +27,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     const i64 own_row = (i64{blockIdx.x} * kTeamRows + r) * kTeams + team();
     const bool is_live = (kTeams == 1 && r == 0) || own_row < shape.rows;
     const RowIndex index(is_live ? own_row : shape.rows - 1, shape);
-    rows[r] = {own_row, is_live, index.in(x, x_strides), index.in(residual, residual_strides)};
+    rows[r] = {own_row, is_live, index.in(x, x_strides), index.in(residual, residual_strides),
+               index.in(gate, gate_strides)};
   }
+  weight = weight_of_row(weight, rows[0].number);
   wait_then_launch_dependents<kWait>();
+
+  Packed<Gate> gates[kChunks];
+  const auto load_gates = [&](int slab) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const ChunkPosition position = own_chunk(slab * kChunks + i).only_if(kGatesLast);
+      gates[i] = load_once<kGateAlignment>(rows[0].gate, position);
+    }
+  };
+  if constexpr (kSlabs == 1) load_gates(0);  // with x, to save a trip to memory
 
   // The rows' statistic.
   Slabs held;
@@ -53,6 +69,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll 1
   for (int slab = kSlabs - 1; slab >= 0; --slab) {
     if (slab < kSlabs - 1) held = load_slabs(rows, slab);
+    if constexpr (kSlabs > 1) load_gates(slab);
     Packed<Weight> weights[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i)
@@ -66,8 +83,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       for (int r = 0; r < kTeamRows; ++r) {
         if (r > 0 && !rows[r].is_live) break;
         const i64 offset = rows[r].number * kHidden;
-        if constexpr (kStoresSum) store(sum_out + offset, position, held.h[r][i]);
-        store(y + offset, position, rounded_if_asked(unpack_again(held.h[r][i]) * rstd[r]) * gamma);
+        if constexpr (kStoresSum)
+          store(sum_out + offset, position, converted<Normalized>(held.h[r][i]));
+        Floats result = rounded_xhat(unpack_again(held.h[r][i]), rstd[r]) * gamma;
+        if constexpr (kRoundsBeforeGate) result = rounded_if_asked(result);
+        if constexpr (kGatesLast) result = result * activation_of(gates[i].unpack()).value;
+        store(y + offset, position, result);
       }
     }
   }

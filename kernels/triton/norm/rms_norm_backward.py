@@ -4,15 +4,8 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import launch_dependents, wait_then_launch_dependents
-from .tiles import (
-    load_dy_and_xhat,
-    load_gamma,
-    load_rstd,
-    piece_columns,
-    rounded_if_asked,
-    write_dx,
-    write_dx_of_held_rows,
-)
+from .gradients import accumulate_dweight, load_terms, write_gradients, write_gradients_of_held_rows
+from .tiles import load_gamma, load_rstd, piece_columns
 
 
 @triton.jit
@@ -28,15 +21,12 @@ def _held_rows(
 ) -> tl.tuple:
     """Writes dx for rows that stay in registers, and returns `sums` with their terms added."""
     new_sums: tl.tuple = ()
-    dxhats: tl.tuple = ()
-    xhats: tl.tuple = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range(config.pieces):
-        dy, xhat = load_dy_and_xhat(inputs, rstd, rows, piece_columns(i, config), shape, config)
-        new_sums += (tl.fma(dy, rounded_if_asked(xhat, inputs[2], config), sums[i]),)
-        dxhats += (dy * gamma[i],)
-        xhats += (xhat,)
-    if outputs[0] is not None:
-        write_dx_of_held_rows(outputs, dxhats, xhats, rstd, rows, shape, config)
+        terms = load_terms(inputs, gamma[i], rstd, rows, piece_columns(i, config), shape, config)
+        new_sums += (accumulate_dweight(sums[i], terms),)
+        pieces += (terms,)
+    write_gradients_of_held_rows(outputs, pieces, rstd, rows, shape, config)
     return new_sums
 
 
@@ -52,21 +42,22 @@ def _wide_rows(
     config: tl.constexpr,
 ) -> tl.tuple:
     """The same for rows of two slabs. Registers hold one at a time, so the first is read again."""
+    tl.static_assert(inputs[4] is None, "a gate's terms would spill")
     first, second = piece_columns(0, config), piece_columns(1, config)
-    dy, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
-    first_sums = tl.fma(dy, rounded_if_asked(xhat, inputs[2], config), sums[0])
-    dot = tl.sum(dy * load_gamma(weight, first, config) * xhat, 1)
-    dy, xhat = load_dy_and_xhat(inputs, rstd, rows, second, shape, config)
-    second_sums = tl.fma(dy, rounded_if_asked(xhat, inputs[2], config), sums[1])
-    dxhat = dy * load_gamma(weight, second, config)
-    dot += tl.sum(dxhat * xhat, 1)
+    gamma = load_gamma(weight, first, config, rows)
+    terms = load_terms(inputs, gamma, rstd, rows, first, shape, config)
+    first_sums = accumulate_dweight(sums[0], terms)
+    dot = tl.sum(terms.dxhat * terms.xhat, 1)
+    gamma = load_gamma(weight, second, config, rows)
+    terms = load_terms(inputs, gamma, rstd, rows, second, shape, config)
+    second_sums = accumulate_dweight(sums[1], terms)
+    dot += tl.sum(terms.dxhat * terms.xhat, 1)
 
-    if outputs[0] is not None:
-        minus_mean = (dot * (-1.0 / config.hidden))[:, None]
-        write_dx(outputs, tl.fma(xhat, minus_mean, dxhat), rstd, rows, second, shape, config)
-        dy, xhat = load_dy_and_xhat(inputs, rstd, rows, first, shape, config)
-        dxhat = dy * load_gamma(weight, first, config)
-        write_dx(outputs, tl.fma(xhat, minus_mean, dxhat), rstd, rows, first, shape, config)
+    minus_mean = (dot * (-1.0 / config.hidden))[:, None]
+    write_gradients(outputs, terms, minus_mean, rstd, rows, second, shape, config)
+    gamma = load_gamma(weight, first, config, rows)
+    terms = load_terms(inputs, gamma, rstd, rows, first, shape, config)
+    write_gradients(outputs, terms, minus_mean, rstd, rows, first, shape, config)
     return first_sums, second_sums
 
 
@@ -78,6 +69,8 @@ def rms_norm_backward(
     x_strides: tl.tuple,
     add: "tl.tensor | None",
     add_strides: "tl.tuple | None",
+    gate: "tl.tensor | None",
+    gate_strides: "tl.tuple | None",
     rstds: tl.tensor,
     weight: "tl.tensor | None",
     dx: "tl.tensor | None",
@@ -86,25 +79,37 @@ def rms_norm_backward(
     shape: tl.tuple,
     config: tl.constexpr,
 ) -> None:
-    """One persistent program per SM walks over tiles of rows, with its loads pipelined."""
+    """One persistent program per SM walks over tiles of rows, with its loads pipelined.
+
+    With groups, each line of the sums must stay with one group. So a tile is a band of neighbouring
+    groups in each of a few tokens. The bands take turns, and their number divides the grid's size.
+    """
+    BANDS: tl.constexpr = config.groups // config.band_groups
     HOLDS_ROWS: tl.constexpr = config.hidden <= config.pieces * config.columns
     PARTS: tl.constexpr = config.pieces if HOLDS_ROWS else 2
     tl.static_assert(config.hidden <= PARTS * config.columns)
-    inputs = dy, dy_strides, x, x_strides
+    inputs = dy, dy_strides, x, x_strides, gate, gate_strides
     outputs = dx, second_dx, add, add_strides
     wait_then_launch_dependents(config.wait)
 
+    program, in_tile, end = tl.program_id(0).to(tl.int64), tl.arange(0, config.rows), shape[0]
+    if BANDS > 1:
+        band = tl.program_id(0) % BANDS
+        group = band * config.band_groups + in_tile % config.band_groups
+        in_tile = in_tile // config.band_groups * config.groups + group - band * config.rows
+        end = tl.cdiv(end, BANDS * config.rows) * (BANDS * config.rows)
+
     sums: tl.tuple = ()
     gamma: tl.tuple = ()
+    first_rows = program * config.rows + in_tile
     for i in tl.static_range(PARTS):
         sums += (tl.zeros((config.rows, config.columns), tl.float32),)
         if HOLDS_ROWS:
-            gamma += (load_gamma(weight, piece_columns(i, config), config),)
+            gamma += (load_gamma(weight, piece_columns(i, config), config, first_rows),)
 
-    program = tl.program_id(0).to(tl.int64)
     step = tl.num_programs(0) * config.rows
-    for tile in tl.range(program * config.rows, shape[0], step, num_stages=config.stages):
-        rows = tile + tl.arange(0, config.rows)
+    for tile in tl.range(program * config.rows, end, step, num_stages=config.stages):
+        rows = tile + in_tile
         rstd = load_rstd(rstds, rows, shape)
         if HOLDS_ROWS:
             sums = _held_rows(inputs, outputs, gamma, sums, rstd, rows, shape, config)
@@ -112,7 +117,10 @@ def rms_norm_backward(
             sums = _wide_rows(inputs, outputs, weight, sums, rstd, rows, shape, config)
 
     launch_dependents(config.dependent_launch)
-    partial = partials + program * config.hidden
+    band_rows = program * config.band_groups + tl.arange(0, config.band_groups)
+    partial = partials + band_rows[:, None] * config.hidden
+    TOKENS: tl.constexpr = config.rows // config.band_groups
     for i in tl.static_range(PARTS):
-        columns = piece_columns(i, config)
-        tl.store(partial + columns, tl.sum(sums[i], 0), columns < config.hidden)
+        columns = piece_columns(i, config)[None, :]
+        of_band = tl.sum(tl.reshape(sums[i], TOKENS, config.band_groups, config.columns), 0)
+        tl.store(partial + columns, of_band, columns < config.hidden)

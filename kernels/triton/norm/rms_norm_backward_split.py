@@ -4,17 +4,35 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import wait_then_launch_dependents
-from .tiles import (
+from .gradients import (
+    accumulate_dweight,
     earlier_dweight,
-    load_dy_and_xhat,
-    load_gamma,
-    load_rstd,
-    piece_columns,
-    rounded_if_asked,
+    load_terms,
+    write_before_mean,
     write_dweight,
-    write_dx,
-    write_dx_of_held_rows,
+    write_gradients,
+    write_gradients_of_held_rows,
 )
+from .tiles import load_gamma, load_rstd, piece_columns
+
+
+@triton.jit
+def _sum_strip(
+    inputs: tl.tuple, rstds: tl.tensor, dweight: tl.tensor, shape: tl.tuple, config: tl.constexpr
+) -> None:
+    STRIPS_PER_GROUP: tl.constexpr = config.strips // config.groups
+    group = 0 if config.groups == 1 else tl.program_id(0) // STRIPS_PER_GROUP
+    strip = tl.program_id(0) - group * STRIPS_PER_GROUP
+    columns = strip * config.strip_columns + tl.arange(0, config.strip_columns)
+    dweight += group * config.hidden
+    earlier = earlier_dweight(dweight, columns, config)
+
+    sums = tl.zeros((config.strip_rows, config.strip_columns), tl.float32)
+    for first in tl.range(0, shape[0] // config.groups, config.strip_rows, num_stages=3):
+        rows = (first + tl.arange(0, config.strip_rows)) * config.groups + group
+        terms = load_terms(inputs, 1.0, load_rstd(rstds, rows, shape), rows, columns, shape, config)
+        sums = accumulate_dweight(sums, terms)
+    write_dweight(dweight, tl.sum(sums, 0), earlier, columns, config)
 
 
 @triton.jit
@@ -27,14 +45,12 @@ def _held_rows(
     shape: tl.tuple,
     config: tl.constexpr,
 ) -> None:
-    dxhats: tl.tuple = ()
-    xhats: tl.tuple = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range(config.pieces):
         columns = piece_columns(i, config)
-        dy, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, config)
-        dxhats += (dy * load_gamma(weight, columns, config),)
-        xhats += (xhat,)
-    write_dx_of_held_rows(outputs, dxhats, xhats, rstd, rows, shape, config)
+        gamma = load_gamma(weight, columns, config, rows)
+        pieces += (load_terms(inputs, gamma, rstd, rows, columns, shape, config),)
+    write_gradients_of_held_rows(outputs, pieces, rstd, rows, shape, config)
 
 
 @triton.jit
@@ -49,18 +65,20 @@ def _wide_rows(
 ) -> None:
     """Registers hold one slab at a time, so each is read twice."""
     slab = tl.arange(0, config.columns)
-    dy, xhat = load_dy_and_xhat(inputs, rstd, rows, slab, shape, config)
-    dot = tl.sum(dy * load_gamma(weight, slab, config) * xhat, 1)
+    gamma = load_gamma(weight, slab, config, rows)
+    first = load_terms(inputs, gamma, rstd, rows, slab, shape, config)
+    dot = tl.sum(first.dxhat * first.xhat, 1)
     for start in range(config.columns, config.hidden, config.columns):
-        dy, xhat = load_dy_and_xhat(inputs, rstd, rows, start + slab, shape, config)
-        dot += tl.sum(dy * load_gamma(weight, start + slab, config) * xhat, 1)
+        gamma = load_gamma(weight, start + slab, config, rows)
+        terms = load_terms(inputs, gamma, rstd, rows, start + slab, shape, config)
+        dot += tl.sum(terms.dxhat * terms.xhat, 1)
     minus_mean = (dot * (-1.0 / config.hidden))[:, None]
 
     for start in range(0, config.hidden, config.columns):
-        columns = start + slab
-        dy, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, config)
-        dxhat = dy * load_gamma(weight, columns, config)
-        write_dx(outputs, tl.fma(xhat, minus_mean, dxhat), rstd, rows, columns, shape, config)
+        gamma = load_gamma(weight, start + slab, config, rows)
+        terms = load_terms(inputs, gamma, rstd, rows, start + slab, shape, config)
+        write_before_mean(outputs, terms, rows, start + slab, shape, config)
+        write_gradients(outputs, terms, minus_mean, rstd, rows, start + slab, shape, config)
 
 
 @triton.jit
@@ -71,6 +89,8 @@ def rms_norm_backward_split(
     x_strides: tl.tuple,
     add: "tl.tensor | None",
     add_strides: "tl.tuple | None",
+    gate: "tl.tensor | None",
+    gate_strides: "tl.tuple | None",
     rstds: tl.tensor,
     weight: "tl.tensor | None",
     dx: "tl.tensor | None",
@@ -79,28 +99,20 @@ def rms_norm_backward_split(
     shape: tl.tuple,
     config: tl.constexpr,
 ) -> None:
-    """The first programs each sum a strip of columns over all rows; the others write dx.
+    """The first programs each sum a strip of columns over all tokens; the others write dx.
 
-    The weight gradient needs only x, dy and rstd, so it need not wait for dx.
+    The weight gradient needs only the inputs, so it need not wait for dx.
     """
-    inputs = dy, dy_strides, x, x_strides
+    inputs = dy, dy_strides, x, x_strides, gate, gate_strides
     outputs = dx, second_dx, add, add_strides
     program = tl.program_id(0)
     wait_then_launch_dependents(config.wait)
 
     if program < config.strips:
         if dweight is not None:
-            strip = program * config.strip_columns + tl.arange(0, config.strip_columns)
-            earlier = earlier_dweight(dweight, strip, config)
-            sums = tl.zeros((config.strip_rows, config.strip_columns), tl.float32)
-            for first in tl.range(0, shape[0], config.strip_rows, num_stages=3):
-                lines = first + tl.arange(0, config.strip_rows)
-                scale = load_rstd(rstds, lines, shape)
-                a, b = load_dy_and_xhat(inputs, scale, lines, strip, shape, config)
-                sums = tl.fma(a, rounded_if_asked(b, x, config), sums)
-            write_dweight(dweight, tl.sum(sums, 0), earlier, strip, config)
+            _sum_strip(inputs, rstds, dweight, shape, config)
 
-    elif dx is not None:
+    elif dx is not None or second_dx is not None:
         rows = (program - config.strips).to(tl.int64) * config.rows + tl.arange(0, config.rows)
         rstd = load_rstd(rstds, rows, shape)
         if config.hidden <= config.pieces * config.columns:

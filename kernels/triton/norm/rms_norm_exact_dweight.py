@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .tiles import load_dy_and_xhat, load_rstd, rounded_if_asked
+from .gradients import load_terms
+from .tiles import load_rstd
 
 DIGIT_BITS = tl.constexpr(16)
 BINS = tl.constexpr(16)
@@ -38,7 +39,7 @@ def _add(
     """Integer atomics give the same result in any order."""
     is_needed = (columns < config.hidden) & (values != 0)
     tl.atomic_add(
-        state + plane * config.hidden + columns, values.to(tl.int64), is_needed, sem="relaxed"
+        state + plane * config.plane_stride + columns, values.to(tl.int64), is_needed, sem="relaxed"
     )
 
 
@@ -48,18 +49,24 @@ def rms_norm_exact_dweight(
     dy_strides: tl.tuple,
     x: tl.tensor,
     x_strides: tl.tuple,
+    gate: "tl.tensor | None",
+    gate_strides: "tl.tuple | None",
     rstds: tl.tensor,
     state: tl.tensor,
     shape: tl.tuple,
     config: tl.constexpr,
 ) -> None:
-    """A program takes a strip of columns, and the programs of a strip take tiles of rows in turn.
+    """A program takes a strip of a group's columns. Those of a strip take tiles of rows in turn.
 
     Registers cannot be indexed, so a tile is summed once for each bin that occurs in it. Each bin
     spans a factor of 65536, so that is two or three times for ordinary gradients.
     """
-    inputs = dy, dy_strides, x, x_strides
-    columns = tl.program_id(0) * config.columns + tl.arange(0, config.columns)
+    inputs = dy, dy_strides, x, x_strides, gate, gate_strides
+    STRIPS_PER_GROUP: tl.constexpr = (config.hidden + config.columns - 1) // config.columns
+    group = 0 if config.groups == 1 else tl.program_id(0) // STRIPS_PER_GROUP
+    strip = tl.program_id(0) - group * STRIPS_PER_GROUP
+    columns = strip * config.columns + tl.arange(0, config.columns)
+    state += group * config.hidden
     planes = tl.arange(0, BINS)[:, None]
     sums = tl.zeros((BINS, config.columns), tl.int64)
     has_plus_inf, has_minus_inf = (
@@ -67,11 +74,11 @@ def rms_norm_exact_dweight(
         tl.zeros((config.columns,), tl.int32),
     )
 
-    for first in range(tl.program_id(1) * config.rows, shape[0], tl.num_programs(1) * config.rows):
-        rows = first + tl.arange(0, config.rows)
-        rstd = load_rstd(rstds, rows, shape)
-        gradient, xhat = load_dy_and_xhat(inputs, rstd, rows, columns, shape, config)
-        terms = gradient * rounded_if_asked(xhat, x, config)
+    tokens = shape[0] // config.groups
+    for first in range(tl.program_id(1) * config.rows, tokens, tl.num_programs(1) * config.rows):
+        rows = (first + tl.arange(0, config.rows)) * config.groups + group
+        own = load_terms(inputs, 1.0, load_rstd(rstds, rows, shape), rows, columns, shape, config)
+        terms = own.dweighted * own.rounded_xhat
         bins, units = _binned(terms)
         occurring = tl.reduce(tl.reduce(tl.where(terms == 0, 0, 1 << bins), 0, _either), 0, _either)
 

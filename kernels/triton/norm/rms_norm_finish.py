@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import launch_dependents, wait_for_previous_kernel
-from .tiles import earlier_dweight, write_dweight
+from .gradients import earlier_dweight, write_dweight
 
 
 @triton.jit

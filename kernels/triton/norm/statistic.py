@@ -1,9 +1,14 @@
-"""The first half of a forward kernel: h = x + residual as it is stored, and each row's rstd."""
+"""The first half of a forward kernel: h, and each row's rstd.
+
+h is x + residual as it is stored, or x * activation(gate). `inputs` is x and that second tensor,
+each followed by its strides.
+"""
 
 import triton
 import triton.language as tl
 
 from ..common.numbers import rsqrt
+from .formulas import activation_of
 from .tiles import load_packed, piece_columns, store_tile
 
 
@@ -18,19 +23,21 @@ def load_slab(
     IS_FIRST_READ: tl.constexpr,
 ) -> tl.tuple:
     """The pieces of h from column `start` on. The first read of them stores the sum."""
-    x, x_strides, residual, residual_strides = inputs
+    x, x_strides, second, second_strides = inputs
     xs: tl.tuple = ()
-    residuals: tl.tuple = ()
+    seconds: tl.tuple = ()
     h: tl.tuple = ()
     for i in tl.static_range(config.pieces):
         columns = start + piece_columns(i, config)
         xs += (load_packed(x, x_strides, rows, columns, shape, config),)
-        if residual is not None:
-            residuals += (load_packed(residual, residual_strides, rows, columns, shape, config),)
+        if second is not None:
+            seconds += (load_packed(second, second_strides, rows, columns, shape, config),)
     for i in tl.static_range(config.pieces):
         piece = xs[i].to(tl.float32)
-        if residual is not None:
-            piece += residuals[i].to(tl.float32)
+        if config.gates_first:
+            piece *= activation_of(seconds[i].to(tl.float32), config)[0]
+        elif second is not None:
+            piece += seconds[i].to(tl.float32)
         if sum_out is not None:
             stored = piece.to(sum_out.dtype.element_ty)
             if IS_FIRST_READ:

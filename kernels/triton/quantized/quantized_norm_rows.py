@@ -59,7 +59,6 @@ def quantized_norm_rows(
     SLAB: tl.constexpr = config.pieces * config.columns
     rows = tl.program_id(0).to(tl.int64) * config.rows + tl.arange(0, config.rows)
     inputs = x, x_strides, residual, residual_strides
-    normalized = x if sum_out is None else sum_out
     limits = amax_epsilon, largest_scale
     launch_dependents(config.dependent_launch)
     if eps_tensor is not None:
@@ -80,7 +79,7 @@ def quantized_norm_rows(
             for i in tl.static_range(config.pieces):
                 gamma += (load_gamma(weight, start + piece_columns(i, config), config),)
             for i in tl.static_range(config.pieces):
-                y = output_of(h[i] * rstd[:, None], gamma[i], normalized, config)
+                y = output_of(h[i] * rstd[:, None], gamma[i], config)
                 if config.span:
                     first = start + i * config.columns
                     y = _scaled_in_blocks(y, scale_inv, rows, first, shape, limits, config)

@@ -36,7 +36,7 @@ def quantized_norm_tiles(
     wait_for_previous_kernel(config.wait)
     h = load_tile(x, x_strides, own_rows, columns, shape, config)
     xhat = h * load_rstd(rstds, own_rows, shape)
-    y = output_of(xhat, load_gamma(weight, columns, config), x, config)
+    y = output_of(xhat, load_gamma(weight, columns, config), config)
 
     if config.span:
         tl.static_assert(config.rows == config.span)

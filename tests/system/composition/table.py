@@ -173,14 +173,22 @@ TABLE = {
     "gated_rms_norm into a buffer": Entry(
         "gated_rms_norm",
         lambda backend, number, into, **tensors: ops.gated_rms_norm(
-            **tensors, eps=number, weight_grad_into=into, backend="torch"
+            **tensors, eps=number, weight_grad_into=into, backend=backend
         ),
         NORM | {"gate": ROWS},
         "x weight gate",
         {"into": zeros(HIDDEN)},
         0.125,
-        has_kernels=False,
         refuses=NO_SINK,
+    ),
+    "gated_rms_norm first, in groups": Entry(
+        "gated_rms_norm",
+        lambda backend, number, **tensors: ops.gated_rms_norm(
+            **tensors, eps=number, gate_first=True, group_size=HIDDEN // 2, backend=backend
+        ),
+        NORM | {"gate": ROWS},
+        "x weight gate",
+        number=0.125,
     ),
     "quantized_rms_norm": Entry(
         "quantized_rms_norm",
