@@ -18,8 +18,6 @@ _TORCH_WIDENS_ON = tuple(
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    if not torch_private.any_autocast_may_be_on():  # the usual case, and the cheapest question
-        return None
     kind = x.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return None
@@ -27,7 +25,8 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _as_te(x: Tensor, weight: Tensor | None) -> torch.dtype:
-    return _autocast_dtype(x) or (x if weight is None else weight).dtype
+    may_cast = torch_private.any_autocast_may_be_on()  # the cheapest question, and usually false
+    return (may_cast and _autocast_dtype(x)) or (x if weight is None else weight).dtype
 
 
 def _as_input(x: Tensor, _weight: Tensor | None) -> torch.dtype:
@@ -41,7 +40,8 @@ def _as_promoted(x: Tensor, weight: Tensor | None) -> torch.dtype:
 
 
 def _as_torch(x: Tensor, _weight: Tensor | None) -> torch.dtype:
-    if _autocast_dtype(x) and x.dtype != torch.float64 and x.device.type in _TORCH_WIDENS_ON:
+    is_cast = torch_private.any_autocast_may_be_on() and _autocast_dtype(x)
+    if is_cast and x.dtype != torch.float64 and x.device.type in _TORCH_WIDENS_ON:
         return torch.float32
     return x.dtype
 

@@ -49,7 +49,8 @@ class RMSNorm(nn.Module):
     """
 
     weight: Any  # a Parameter, or None
-    _last_options: Options | None = None  # until an attribute changes; building them takes time
+    # The attributes as the last call read them, until one changes. A Module's lookups are slow.
+    _last_call: tuple[Any, float, Options, bool] | None = None
 
     # For modules that were pickled without these.
     group_size: int | None = None
@@ -130,21 +131,26 @@ class RMSNorm(nn.Module):
         weight: Tensor | None = self._parameters.get("weight")
         if weight is None and (weight := self.weight) is None:
             return self._without_weight(input)
+        if not is_dynamo_compiling() and (last_call := self._last_call):
+            out_dtype_of, eps, options, returns_residual = last_call
+            if out_dtype_of(input, weight) is options.out_dtype:
+                return normalize(input, None, weight, None, eps, options, returns_residual)
         if self._init_is_deferred and weight.is_meta and not input.is_meta:
             weight = self._materialize(input.device)
         return self._normalize(input, weight)
 
     def _normalize(self, x: Tensor, weight: Tensor | None) -> Any:
-        out_dtype = OUTPUT_DTYPES[self.output_dtype](x, weight)
-        options = None if is_dynamo_compiling() else self._last_options
-        if options is None or options.out_dtype is not out_dtype:
-            options = self._options(out_dtype)
-        has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
-        sink = self._gradient_sink(weight) if has_sink else None
+        out_dtype_of = OUTPUT_DTYPES[self.output_dtype]
+        options = self._options(out_dtype_of(x, weight))
+        sink = None
+        if self.exact_weight_grad or self.fuse_wgrad_accumulation:
+            sink = self._gradient_sink(weight)
+        elif not torch.compiler.is_compiling() and not self._init_is_deferred:
+            self.__dict__["_last_call"] = out_dtype_of, self.eps, options, self.returns_residual
         return normalize(x, None, weight, sink, self.eps, options, self.returns_residual)
 
     def _options(self, out_dtype: torch.dtype) -> Options:
-        options = Options(
+        return Options(
             zero_centered_gamma=self.zero_centered_gamma,
             round_before_weight=self.round_before_weight,
             out_dtype=out_dtype,
@@ -154,12 +160,9 @@ class RMSNorm(nn.Module):
             rounding=self.rounding,
             group_size=self.group_size,
         )
-        if not torch.compiler.is_compiling():
-            self.__dict__["_last_options"] = options
-        return options
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.__dict__.pop("_last_options", None)
+        self.__dict__.pop("_last_call", None)
         super().__setattr__(name, value)
 
     def _gradient_sink(self, weight: Tensor | None) -> GradientSink | None:
@@ -265,7 +268,7 @@ class RMSNorm(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_weight_flag": self._sequence_parallel_flag()}
-        state.pop("_last_options", None)
+        state.pop("_last_call", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -297,7 +300,7 @@ class RMSNorm(nn.Module):
 
     def fast_setattr(self, name: str, value: Any) -> None:
         """Sets an attribute that is no parameter, buffer or module."""
-        self.__dict__.update({name: value}, _last_options=None)
+        self.__dict__.update({name: value}, _last_call=None)
 
     def reset_rms_norm_parameters(self) -> None:
         te_arguments.warn_deprecated("reset_rms_norm_parameters", "reset_parameters")
