@@ -76,7 +76,7 @@ PYBIND11_MODULE(_C, module) {
       .value("OPTION", CallCache::Kind::kOption);
   py::class_<CallCache>(module, "CallCache")
       .def(py::init<const Tensors&, std::vector<CallCache::Kind>, std::string,
-                    std::vector<py::object>, py::object>(),
+                    std::vector<CallCache::Watcher>, py::object, py::object>(),
            py::keep_alive<1, 2>())
       .def("clear", &CallCache::clear)
       .def_property_readonly("run_if_plain", &bound<CallCache, &CallCache::run_if_plain>)

@@ -42,11 +42,12 @@ void append_option(std::string& key, PyObject* option) {
 }  // namespace
 
 CallCache::CallCache(const Tensors& tensors, std::vector<Kind> kinds, std::string variable,
-                     std::vector<py::object> watchers, py::object prepare)
+                     std::vector<Watcher> watchers, py::object is_grad_enabled, py::object prepare)
     : tensors_(tensors),
       kinds_(std::move(kinds)),
       variable_(std::move(variable)),
       watchers_(std::move(watchers)),
+      is_grad_enabled_(std::move(is_grad_enabled)),
       prepare_(std::move(prepare)) {}
 
 void CallCache::check_count(size_t count) const {
@@ -76,8 +77,9 @@ bool CallCache::is_plain_argument(Kind kind, PyObject* argument) const {
 
 py::object CallCache::is_plain(PyObject* const* arguments, size_t count) {
   check_count(count);
-  for (const py::object& watcher : watchers_) {
-    if (PyObject_IsTrue(call(watcher).ptr())) return py::bool_(false);
+  for (const auto& [question, usual_answer, further] : watchers_) {
+    if (call(question).equal(usual_answer)) continue;
+    if (further.is_none() || call(further).cast<bool>()) return py::bool_(false);
   }
   for (size_t i = 0; i < count; ++i) {
     if (!is_plain_argument(kinds_[i], arguments[i])) return py::bool_(false);
@@ -139,6 +141,7 @@ py::object CallCache::run(PyObject* const* arguments, size_t count) {
 }
 
 py::object CallCache::run_if_plain(PyObject* const* arguments, size_t count) {
+  if (call(is_grad_enabled_).ptr() == Py_True) return py::none();
   return is_plain(arguments, count).ptr() == Py_True ? run(arguments, count) : py::none();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <unordered_map>
 
 #include "tensors.h"
@@ -13,16 +14,18 @@ namespace pytriton_ops {
 class CallCache {
  public:
   enum class Kind { kTensor, kOptionalTensor, kTensorList, kNumber, kOption };
+  // A question, its usual answer, and None or a further question. See runtime/watchers.py.
+  using Watcher = std::tuple<pybind11::object, pybind11::object, pybind11::object>;
 
-  // Each of the `watchers` returns true if something must see calls as operators just now.
   // `prepare` takes a call's arguments, and returns a function that serves all calls like it.
   CallCache(const Tensors& tensors, std::vector<Kind> kinds, std::string variable,
-            std::vector<pybind11::object> watchers, pybind11::object prepare);
+            std::vector<Watcher> watchers, pybind11::object is_grad_enabled,
+            pybind11::object prepare);
 
   // Whether nothing is watching, and the kernels can take these tensors and numbers as they are.
   pybind11::object is_plain(PyObject* const* arguments, size_t count);
   pybind11::object run(PyObject* const* arguments, size_t count);
-  // None, with nothing done, unless the call is plain.
+  // None, with nothing done, unless the call is plain and gradients are off.
   pybind11::object run_if_plain(PyObject* const* arguments, size_t count);
   void clear();
 
@@ -43,8 +46,8 @@ class CallCache {
   const Tensors& tensors_;
   std::vector<Kind> kinds_;
   std::string variable_;
-  std::vector<pybind11::object> watchers_;
-  pybind11::object prepare_;
+  std::vector<Watcher> watchers_;
+  pybind11::object is_grad_enabled_, prepare_;
   std::unordered_map<std::string, Entry> entries_;
 };
 

@@ -72,7 +72,8 @@ class CallCache:
         tensors: Tensors,
         kinds: Sequence[Kind],
         variable: str,
-        watchers: Sequence[_Function],
+        watchers: Sequence[tuple[_Function, object, _Function | None]],
+        is_grad_enabled: _Function,
         prepare: _Function,
         /,
     ) -> None: ...

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.norm import operators
-from pytriton_ops.norm.gradient_sink import GradientSink, Into
+from pytriton_ops.norm.gradient_sink import GradientSink, Into, buffer_of
 from pytriton_ops.norm.problem import Gating, Options, Wanted
 from pytriton_ops.norm.torch_backend import activated
 from pytriton_ops.runtime import backward_pass
@@ -60,23 +60,10 @@ class RMSNormFunction(torch.autograd.Function):
         wanted, in_order_of_inputs = _demand(wants, x_dtype, residual_dtype)
         add = None if wanted.dx_dtype is None else dsum
         x, weight, rstd = ctx.saved_tensors
-        if goes_higher := torch.is_grad_enabled():
-            rstd = _RstdOf.apply(x, rstd)
-        buffer = None
-        if into is not None and wanted.dweight:
-            buffer = into.destination() if isinstance(into, GradientSink) else into
-
-        if buffer is None:
-            arguments = dy, x, rstd, weight, add, wanted, 0.0, options
-            is_usual = not (goes_higher or is_dynamo_compiling())
-            results = (is_usual and _run_backward_if_plain(*arguments)) or operators.backward(
-                *arguments
-            )
-        else:
-            dxs = operators.backward_into(dy, x, rstd, weight, add, buffer, wanted, 0.0, options)[
-                :2
-            ]
-            results = *dxs, _placeholder(into, weight)
+        results = None
+        if into is None and not is_dynamo_compiling():  # the usual pass, by the shortest way
+            results = _run_backward_if_plain(dy, x, rstd, weight, add, wanted, 0.0, options)
+        results = results or _backward(dy, x, rstd, weight, add, into, wanted, options)
         return in_order_of_inputs((*results, None))
 
     @staticmethod
@@ -179,6 +166,25 @@ def _demand(
     return Wanted(dx_dtype, second_dtype, wants_weight), itemgetter(*sources)
 
 
+def _backward(
+    dy: Tensor,
+    x: Tensor,
+    rstd: Tensor,
+    weight: Tensor,
+    add: Tensor | None,
+    into: Into,
+    wanted: Wanted,
+    options: Options,
+) -> Results:
+    if torch.is_grad_enabled():
+        rstd = _RstdOf.apply(x, rstd)
+    inputs, settings = (dy, x, rstd, weight, add), (wanted, 0.0, options)
+    if not wanted.dweight or (buffer := buffer_of(into)) is None:
+        return operators.backward(*inputs, *settings)
+    dx, second_dx, _ = operators.backward_into(*inputs, buffer, *settings)
+    return dx, second_dx, _placeholder(into, weight)
+
+
 def _gated_gradients(ctx: Any, dy: Tensor) -> Gradients:
     into, gating, options = ctx.settings
     wants_x, wants_gate, wants_weight, *_ = (
@@ -192,9 +198,7 @@ def _gated_gradients(ctx: Any, dy: Tensor) -> Gradients:
         factor = activated(gate.to(rstd.dtype), gating.activation) if gating.gate_first else None
         rstd = _RstdOf.apply(x if factor is None else x * factor, rstd)
 
-    buffer = None
-    if into is not None and wants_weight:
-        buffer = into.destination() if isinstance(into, GradientSink) else into
+    buffer = buffer_of(into) if wants_weight else None
     inputs, settings = (dy, x, gate, rstd, weight), (wanted, 0.0, gating, options)
     if buffer is None:
         dx, dgate, dweight = operators.gated_backward(*inputs, *settings)

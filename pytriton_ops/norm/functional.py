@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.norm import operators, subclasses
 from pytriton_ops.norm.autograd import RMSNormFunction, stores_sum
-from pytriton_ops.norm.gradient_sink import GradientSink, Into, check_into
+from pytriton_ops.norm.gradient_sink import GradientSink, Into, buffer_of, check_into
 from pytriton_ops.norm.problem import Options, Rounding, Wanted, check_eps, check_options
 from pytriton_ops.runtime import torch_private, watchers
 from pytriton_ops.runtime.backends import Backend
@@ -271,7 +271,3 @@ def pinned_buffer_of(into: Into, weight: Tensor | None) -> Tensor | None:
         pin_address(buffer)
         pin_address(weight)
     return buffer
-
-
-def buffer_of(into: Into) -> Tensor | None:
-    return into.destination() if isinstance(into, GradientSink) else into

@@ -35,6 +35,10 @@ class GradientSink(ABC):
 Into = Tensor | GradientSink | None
 
 
+def buffer_of(into: Into) -> Tensor | None:
+    return into.destination() if isinstance(into, GradientSink) else into
+
+
 def check_into(into: object, weight: Tensor | None) -> None:
     name = "weight_grad_into"
     if weight is None:

@@ -71,7 +71,12 @@ class Operator:
 
         kinds = [parameter.kind for parameter in self.signature.parameters]
         cache = _C.CallCache(
-            launch.TENSORS, kinds, BACKEND_VARIABLE, watchers.WATCHERS, self._prepare
+            launch.TENSORS,
+            kinds,
+            BACKEND_VARIABLE,
+            watchers.WATCHERS,
+            torch.is_grad_enabled,
+            self._prepare,
         )
         _CACHES.append(cache)
         self.is_plain, self.run, self.run_if_plain = cache.is_plain, cache.run, cache.run_if_plain
@@ -99,10 +104,9 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Results:
         if not is_dynamo_compiling():
-            if not torch.is_grad_enabled():
-                if results := self.run_if_plain(*arguments):
-                    return results
-            elif self.is_plain(*arguments):
+            if results := self.run_if_plain(*arguments):  # which is with gradients off
+                return results
+            if self.is_plain(*arguments):
                 return self._direct(*arguments)
         self.signature.check_types(arguments)
         if obstacle := watchers.transform_obstacle():

@@ -6,6 +6,7 @@ there is one, and otherwise for a function that says what is missing.
 
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -87,9 +88,8 @@ proxies_of = _on_first_use("torch.fx.experimental.proxy_tensor:_get_proxies")
 is_under_func_transform = _find("torch:_C._are_functorch_transforms_active", lambda: False)
 
 
-def is_under_forward_ad() -> bool:
-    """If torch cannot say, it refuses our autograd functions itself, as it does for transforms."""
-    return getattr(forward_ad, "_current_level", -1) >= 0
+# If torch cannot say, it refuses our autograd functions itself, as it does for transforms.
+forward_ad_level = partial(getattr, forward_ad, "_current_level", -1)
 
 
 _mode_with_key = _find("torch:_C._get_dispatch_mode", lambda _key: None)

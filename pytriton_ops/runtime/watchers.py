@@ -7,20 +7,21 @@ from pytriton_ops.runtime import torch_private
 
 def _is_tracing_above_autograd() -> bool:
     """True under `make_fx(pre_dispatch=True)` and `torch.export`, as well as other uses of it."""
-    if not torch_private.has_function_mode():  # the usual case, and the cheapest question
+    if not torch_private.has_function_mode():
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     return get_proxy_mode() is not None
 
 
-# While any of these is true, no call is plain.
+# Each is a cheap question, its usual answer, and perhaps a dearer question to follow it.
+# A call is plain only if each gives its usual answer, or its dearer question says no.
 WATCHERS = (
-    torch_private.dispatch_mode_count,
-    torch_private.is_under_func_transform,
-    torch_private.is_under_forward_ad,
-    torch_private.is_jit_tracing,
-    _is_tracing_above_autograd,
+    (torch_private.dispatch_mode_count, 0, None),
+    (torch_private.is_under_func_transform, False, None),
+    (torch_private.forward_ad_level, -1, None),
+    (torch_private.is_jit_tracing, False, None),
+    (torch_private.has_function_mode, False, _is_tracing_above_autograd),
 )
 
 
@@ -37,6 +38,6 @@ def is_tracing() -> bool:
 @torch_private.run_while_tracing
 def transform_obstacle() -> str | None:
     """Why only plain operators can serve just now, if that is so."""
-    if torch_private.is_under_func_transform() or torch_private.is_under_forward_ad():
+    if torch_private.is_under_func_transform() or torch_private.forward_ad_level() >= 0:
         return "its kernels have no rule for torch.func transforms or forward-mode derivatives"
     return None
