@@ -1,5 +1,6 @@
 """Kernels are compiled once, and no state of the disk cache gives a wrong one."""
 
+import ctypes
 import os
 
 import pytest
@@ -53,14 +54,28 @@ def test_the_same_with_tritons_cache(tmp_path):
             path.write_bytes(content)
 
 
+def obey_file_permissions():
+    """Root ignores them, until it gives up its capabilities."""
+    version_3, this_thread = 0x20080522, 0
+    header, no_capabilities = (ctypes.c_uint32 * 2)(version_3, this_thread), (ctypes.c_uint32 * 6)()
+    assert ctypes.CDLL(None).capset(header, no_capabilities) == 0
+
+
+def worked_example_without_writing(backend, folder):
+    obey_file_permissions()
+    with pytest.raises(OSError):
+        (folder / "entry").touch()
+    worked_example(backend, folder)
+
+
 @pytest.mark.parametrize("obstacle", ["read-only", "a file in the way"])
 def test_a_folder_that_cannot_be_written(backend, tmp_path, obstacle):
     folder = tmp_path / "cache"
     if obstacle == "read-only":
         folder.mkdir(0o555)
     else:
-        folder.touch()  # stops root too
-    run_in_process(worked_example, backend, folder)
+        folder.touch()
+    run_in_process(worked_example_without_writing, backend, folder)
 
 
 def test_an_entry_is_reused_only_for_its_own_key(tmp_path, monkeypatch):
