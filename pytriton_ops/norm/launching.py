@@ -8,12 +8,14 @@ import torch
 
 from pytriton_ops.norm import rules
 from pytriton_ops.norm.layout import RowLayout, alignment, needing_copies
-from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
+from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem, Options
 from pytriton_ops.norm.tiling import Tiled
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.kernel import Constant, Multiple, aligned
 from pytriton_ops.runtime.plan import Kernel, Plan
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
+
+_FLAGS = [name for name, hint in Options.__annotations__.items() if hint is bool]
 
 _Problem = TypeVar("_Problem", ForwardProblem, BackwardProblem)
 
@@ -38,8 +40,7 @@ def with_options(tiled: Tiled, problem: NormProblem, layout: RowLayout, device: 
         "groups": problem.groups,
         "levels": layout.levels,
         "evict_first": tiled.reads_once and device.arch in rules.RULES.evict_first_on,
-        "zero_centered_gamma": bool(problem.options.zero_centered_gamma),
-        "layout_independent": bool(problem.options.layout_independent),
+        **{name: bool(getattr(problem.options, name)) for name in _FLAGS},
         **_gate_constants(problem, layout),
         **_rounding_constants(problem),
     }

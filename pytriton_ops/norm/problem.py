@@ -27,7 +27,7 @@ Activation = Literal["silu", "sigmoid"]
 
 
 class Options(NamedTuple):
-    """Each is an argument of the operators."""
+    """Each is an argument of the operators, and each flag is a constant of the kernels."""
 
     zero_centered_gamma: bool = False
     round_before_weight: bool = False
