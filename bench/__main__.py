@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description=__doc__,
-        epilog="operations:\n" + "\n".join(f"  {n:8} {w}" for n, w in cases.OPERATIONS.items()),
+        epilog="operations:\n" + "\n".join(f"  {n:13} {w}" for n, w in cases.OPERATIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     filters = parser.add_argument_group("filters, each of which takes several values")

@@ -3,7 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+
+class Fp8(NamedTuple):
+    scaling: Literal["delayed", "current", "block", "mxfp8"]
+    copies: int
+    # Bytes per element and launches in bf16. TE's are worked out from its source, without scales.
+    target: tuple[float, int]
+    in_te: tuple[int, int]
+
+
+FP8 = {
+    "delayed": Fp8("delayed", 1, (3.1, 1), (3, 2)),
+    "delayed-both": Fp8("delayed", 2, (5.1, 2), (5, 3)),
+    "current-both": Fp8("current", 2, (6.2, 3), (8, 4)),
+    "block": Fp8("block", 1, (3.1, 1), (7, 2)),
+    "block-both": Fp8("block", 2, (6.2, 2), (8, 2)),
+    "mxfp8": Fp8("mxfp8", 1, (3.1, 1), (7, 2)),
+    "mxfp8-both": Fp8("mxfp8", 2, (6.2, 2), (8, 2)),
+}
 ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 NORMS = ("norm", "add", "qk", "exact")
 LOSSES = ("router", "balance", "mtp")
@@ -12,6 +31,11 @@ OPERATIONS = {
     "add": "RMSNorm with a fused residual add",
     "qk": "QK-norm on the query heads of a packed QKV tensor",
     "exact": "RMSNorm with the exact weight gradient",
+    **{
+        name: f"RMSNorm with FP8 output: {each.scaling} scaling, "
+        + ("the rowwise copy" if each.copies == 1 else "both copies")
+        for name, each in FP8.items()
+    },
     "router": "Router balance and z loss, from logits",
     "balance": "Balance loss, from probabilities",
     "mtp": "MTP targets and loss",
@@ -40,6 +64,11 @@ class Case:
         return self.operation in NORMS
 
     @property
+    def fp8(self) -> Fp8 | None:
+        """Such a case has only a forward pass."""
+        return FP8.get(self.operation)
+
+    @property
     def size(self) -> str:
         return f"{self.rows} x {self.width}"
 
@@ -60,6 +89,8 @@ class Case:
         if which == "both":
             return self.floor_bytes("forward") + self.floor_bytes("backward")
         item = ITEM_BYTES[self.dtype]
+        if self.fp8:
+            return self.elements * (item + self.fp8.copies)
         if self.operation == "mtp":
             backward = self.elements * (item + 1)  # a loss or its gradient, and a mask
             targets = self.rows * (_LABEL_BYTES + _LOSS_MASK_BYTES) + self.elements * _LABEL_BYTES
@@ -72,12 +103,15 @@ class Case:
             raise ValueError(f"qk has {self.rows} rows; expected a multiple of {QUERY_HEADS} heads")
         if self.operation in ("router", "balance") and not TOPK <= self.width <= 512:
             raise ValueError(f"{self.operation} has {self.width} experts; expected {TOPK} to 512")
+        if self.fp8 and self.fp8.scaling == "mxfp8" and (self.rows % 32 or self.width % 32):
+            raise ValueError(f"{self.operation} is {self.size}; expected multiples of 32")
         if self.operation == "mtp" and self.width >= self.rows:
             raise ValueError(f"mtp has a depth of {self.width}; expected less than its tokens")
 
 
 def _cases(operation: str, *shapes: tuple[int, int]) -> list[Case]:
-    return [Case(operation, shape, "bf16" if operation in NORMS else "fp32") for shape in shapes]
+    dtype = "bf16" if operation in (*NORMS, *FP8) else "fp32"
+    return [Case(operation, shape, dtype) for shape in shapes]
 
 
 # Llama 3 8B and 70B, gpt-oss, Qwen3 32B, DeepSeek-V3 and Llama 3 405B. 128 is a head's width.
@@ -96,6 +130,7 @@ GPU_SUITE = [
     *_cases("router", (4096, 256)),
     *_cases("balance", (4096, 256)),
     *_cases("mtp", (32768, 2)),
+    *(Case(name, (8192, 4096)) for name in FP8),
     *_cases("norm", *[(rows, 4096) for rows in (256, 512, 1024, 16384, 65536)]),
     *_cases("norm", (64, 7168), (512, 7168), (32768, 8192), (131072, HEAD_WIDTH)),
     READ_TWICE,
@@ -116,6 +151,7 @@ SIMULATOR_SUITE = [
     *_cases("add", (2048, 4096)),
     *_cases("qk", (32768, HEAD_WIDTH)),
     *_cases("exact", (2048, 4096)),
+    *(Case(name, (2048, 4096)) for name in FP8),
     *_cases("router", (4096, 256)),
     *_cases("balance", (4096, 256)),
     *_cases("mtp", (32768, 2)),

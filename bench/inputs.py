@@ -38,7 +38,7 @@ def make_inputs(case: Case, device: str | None = None) -> Inputs:
     dtype = DTYPES[case.dtype]
     torch.manual_seed(0)
     with torch.device(device or work_device()):
-        draw = _norm_inputs if case.is_norm else _loss_inputs
+        draw = _norm_inputs if case.is_norm or case.fp8 else _loss_inputs
         return draw(case, dtype).copy()
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bench.cases import TOPK, Case
 from bench.inputs import AUX_COEFF, DTYPES, EPS, MTP_FACTOR, Z_COEFF, Inputs, work_device
+from pytriton_ops.self_check.fp8 import dequantized
 
 # A name, the position among outputs and then gradients, the rows that are meant, and their value.
 _Expected = Iterator[tuple[str, int, slice | None, Tensor]]
@@ -21,6 +22,8 @@ def check(
 ) -> None:
     """`results` are the outputs and then the gradients; None stands for one that is not checked."""
     device = device or work_device()
+    if case.fp8:
+        return _check_fp8(case.fp8.scaling, inputs, results, device)
     expectations = _norm if case.is_norm else _loss
     for name, position, rows, expected in expectations(case, inputs, device):
         if (result := results[position]) is not None:
@@ -48,6 +51,17 @@ def check_one(name: str, result: Tensor, expected: Tensor, dtype: torch.dtype) -
             f"{name} is off by {(error / size).max():.2g} of its size; "
             f"expected at most {tolerance:.2g}"
         )
+
+
+def _check_fp8(scaling: str, inputs: Inputs, results: Sequence[Tensor | None], device: str) -> None:
+    """An element may be off by half a step of E4M3 after one of bf16, or by a subnormal's."""
+    x, weight = (tensor.detach().to(device).double() for tensor in inputs.tensors)
+    y = x.mul_((x.square().mean(-1, keepdim=True) + EPS).rsqrt()).mul_(weight)
+    bound = y.abs() * (2**-4 + 2**-7) + y.abs().max() * 2**-14
+    copies = dequantized(scaling, *(each.to(device) for each in results if each is not None))
+    for name, copy in zip(("rowwise", "columnwise"), copies, strict=False):
+        if not ((copy - y).abs() <= bound).all():  # also if it is NaN
+            raise WrongResult(f"the {name} copy is off by more than FP8's rounding")
 
 
 def _norm(case: Case, inputs: Inputs, device: str) -> _Expected:

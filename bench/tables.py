@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from bench.cases import OPERATIONS, Case
 from bench.providers import COPY, OURS, PROVIDERS, label
 from bench.results import KINDS, Measurement, Results
-from bench.targets import TARGETS, Target, judge, share_of_copy
+from bench.targets import TARGETS, Target, bytes_per_element, judge, share_of_copy
 
 _ABSENT = "-"
 _METHODS = {"counted": "counted", "timed": "GPU-timed", "host": "host-timed"}
@@ -64,10 +64,11 @@ def _counted(results: Results, details: bool) -> dict[str, str]:
 
     sections = {
         f"{which.capitalize()}: traffic / floor (launches), counted": _by_provider(
-            results.of("counted", which), traffic
+            [m for m in results.of("counted", which) if not m.case.fp8], traffic
         )
         for which in ("backward", "forward")
     }
+    sections["FP8 output: bytes per element (launches)"] = _fp8(results)
     columns = {
         "requested / floor": _figure("requested_traffic", "{:.2f}"),
         "instructions per element": _figure("instructions_per_element", "{:.1f}"),
@@ -84,6 +85,25 @@ def _counted(results: Results, details: bool) -> dict[str, str]:
         title = "Our backward kernels, CUDA / Triton, counted"
         sections[title] = _ours_side_by_side(results.of("counted", "backward"), columns)
     return sections
+
+
+def _fp8(results: Results) -> str:
+    cells = {
+        (m.case, m.provider): f"{bytes_per_element(m):.2f} ({m.figures['launches']})"
+        for m in results.of("counted", "forward")
+        if m.case.fp8
+    }
+    providers = sorted({provider for _, provider in cells}, key=_provider_order)
+    rows = [
+        [
+            _name(case),
+            *(cells.get((case, provider), _ABSENT) for provider in providers),
+            "{} ({})".format(*case.fp8.in_te) if case.fp8 and case.dtype == "bf16" else _ABSENT,
+        ]
+        for case in sorted({case for case, _ in cells}, key=_case_order)
+    ]
+    counted = [f"{label(provider)}, counted" for provider in providers]
+    return table(["", *counted, "TE, worked out from its source"], rows)
 
 
 def _timed(results: Results, details: bool) -> dict[str, str]:
@@ -189,7 +209,8 @@ def _by_provider(measurements: Sequence[Measurement], cell: _Cell) -> str:
     """A row for each case and a column for each provider. The losses have other peers."""
     tables = []
     for is_norm in (True, False):
-        cells = {(m.case, m.provider): cell(m) for m in measurements if m.case.is_norm == is_norm}
+        of_kind = [m for m in measurements if bool(m.case.is_norm or m.case.fp8) == is_norm]
+        cells = {(m.case, m.provider): cell(m) for m in of_kind}
         providers = sorted({provider for _, provider in cells}, key=_provider_order)
         rows = [
             [_name(case), *(cells.get((case, provider), _ABSENT) for provider in providers)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.cases import HEAD_WIDTH, Case
+from bench.cases import FP8, HEAD_WIDTH, Case
 from bench.providers import COPY, OURS, label
 from bench.results import Measurement, Results
 
@@ -138,6 +138,27 @@ def _router_instructions(provider: str, limit: float) -> Target:
     )
 
 
+def bytes_per_element(measured: Measurement) -> float:
+    case = measured.case
+    return measured.figures["traffic"] * case.floor_bytes(measured.which) / case.elements
+
+
+def _fp8(operation: str) -> tuple[Target, Target]:
+    most_bytes, most_launches = FP8[operation].target
+
+    def target(what: str, figure: _Figure, limit: float, form: str) -> Target:
+        def covers(case: Case) -> bool:
+            return case.operation == operation and case.rows >= 256 and case.width >= 2048
+
+        name = f"FP8 `{operation}`: {what}, from 256 x 2048"
+        return Target(name, "counted", "forward", covers, figure, limit, form=form)
+
+    return (
+        target("bytes per element", lambda _, ours: bytes_per_element(ours), most_bytes, "{:.2f}"),
+        target("launches", _stored("launches"), most_launches, "{:.0f}"),
+    )
+
+
 def _busy_sms(which: str) -> Target:
     name = f"SMs with work in the {which}, from 2048 x 2048"
     return Target(name, "counted", which, _norms(2048, 2048), _share_of_sms, 1, True, "{:.0%}")
@@ -239,6 +260,7 @@ TARGETS = (
     ),
     _router_instructions("cuda", 610),
     _router_instructions("triton", 900),
+    *(target for operation in FP8 for target in _fp8(operation)),
     _busy_sms("forward"),
     _busy_sms("backward"),
     _host_time("norm", "cuda", "torch", 1.25),

@@ -27,6 +27,9 @@ def measure(provider: str, case: Case) -> dict[str, Figures]:
     if implementation.is_compiled:  # the compiler runs operators of its own
         implementation.backward(inputs, implementation.forward(inputs))
     outputs, forward = _count(case, "forward", lambda: implementation.forward(inputs))
+    if case.fp8:
+        reference.check(case, inputs, outputs)
+        return {"forward": forward}
     gradients, backward = _count(case, "backward", lambda: implementation.backward(inputs, outputs))
     reference.check(case, inputs, (*outputs, *implementation.completed(gradients)))
     return {"forward": forward, "backward": backward}

@@ -26,6 +26,11 @@ def measure(provider: str, case: Case) -> dict[str, Figures]:
     with _on_own_stream():
         implementation, layers = _checked(provider, case)
         forward = each_buffer(lambda i: implementation.forward(layers[i]))
+        if case.fp8:
+            replay = _capture(case, "forward", forward, len(layers))
+            timing = replay.time() | {"working_set_bytes": _bytes(case, "forward", layers)}
+            _check_replay(case, layers[-1], replay)
+            return {"forward": timing}
         backward = _backward_round(implementation, layers)
 
         def both(results: list[Any]) -> None:

@@ -8,7 +8,7 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from bench.cases import LOSSES, NORMS, Case
+from bench.cases import FP8, LOSSES, NORMS, Case
 
 
 class Unavailable(Exception):
@@ -41,17 +41,21 @@ class Provider:
             raise Unavailable(f"{error.name} is not installed") from error
 
 
+_ALL = (*NORMS, *FP8, *LOSSES)
+_IN_TES_LIBRARY = ("delayed", "delayed-both")  # its other recipes are put together by its binding
 _PLAIN = ("norm", "add", "qk")  # no peer has an exact weight gradient
 
 PROVIDERS = {
-    "cuda": Provider(
-        "ours, CUDA", "ours", NORMS + LOSSES, "cuda", has_layer=True, takes_sm_margin=True
-    ),
+    "cuda": Provider("ours, CUDA", "ours", _ALL, "cuda", has_layer=True, takes_sm_margin=True),
     "triton": Provider(
-        "ours, Triton", "ours", NORMS + LOSSES, "triton", has_layer=True, takes_sm_margin=True
+        "ours, Triton", "ours", _ALL, "triton", has_layer=True, takes_sm_margin=True
     ),
     "te": Provider(
-        "TE", "te", (*_PLAIN, "router", "balance"), has_layer=True, takes_sm_margin=True
+        "TE",
+        "te",
+        (*_PLAIN, *_IN_TES_LIBRARY, "router", "balance"),
+        has_layer=True,
+        takes_sm_margin=True,
     ),
     "torch": Provider("torch", "pytorch", _PLAIN, has_layer=True),
     "compile": Provider("torch.compile", "pytorch", _PLAIN, "default", has_layer=True, lag=2),

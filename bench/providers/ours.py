@@ -7,15 +7,21 @@ import torch
 from torch import Tensor
 
 import pytriton_ops as ops
-from bench.cases import TOPK, Case
+from bench.cases import TOPK, Case, Fp8
 from bench.inputs import AUX_COEFF, EPS, MTP_FACTOR, Z_COEFF, Inputs
+from bench.providers import Unavailable
+from bench.providers.fp8 import Quantizing, delayed_state
 from bench.providers.implementation import Gradients, Implementation, Outputs
+from pytriton_ops.norm.quantized.problem import why_no_fp8
 
 
 def build(backend: str, case: Case, sm_margin: int) -> Implementation:
     options: dict[str, Any] = {"sm_margin": sm_margin, "backend": backend}
     if case.operation == "exact":
         return _Exact(case.width, options)
+
+    if case.fp8:
+        return _quantizing(case.fp8, backend)
 
     def norm(x: Tensor, weight: Tensor) -> Tensor:
         return ops.rms_norm(x, weight, EPS, **options)
@@ -49,6 +55,20 @@ def build(backend: str, case: Case, sm_margin: int) -> Implementation:
 
 def layer(backend: str, hidden: int, dtype: torch.dtype) -> torch.nn.Module:
     return ops.RMSNorm(hidden, EPS, device="cuda", dtype=dtype, backend=backend)
+
+
+def _quantizing(fp8: Fp8, backend: str) -> Implementation:
+    if reason := why_no_fp8(torch.device("cuda", 0)):
+        raise Unavailable(reason)
+    options: dict[str, Any] = {"columnwise": fp8.copies == 2, "backend": backend}
+    if fp8.scaling == "delayed":
+        options |= delayed_state()
+
+    def quantize(x: Tensor, weight: Tensor) -> Any:
+        q = ops.quantized_rms_norm(x, weight, EPS, scaling=fp8.scaling, **options)
+        return q[: 2 * fp8.copies]
+
+    return Quantizing(quantize)
 
 
 class _Exact(Implementation):

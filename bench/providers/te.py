@@ -8,17 +8,20 @@ from torch import Tensor
 from bench.cases import TOPK, Case
 from bench.inputs import AUX_COEFF, EPS, Z_COEFF
 from bench.providers import Unavailable
+from bench.providers.fp8 import Quantizing, delayed_state
 from bench.providers.implementation import Implementation, Outputs, require_real_gpu
 from tests.oracles import te_library, te_losses
 
 
 def build(_variant: None, case: Case, sm_margin: int) -> Implementation:
-    if not case.is_norm:
+    if not (case.is_norm or case.fp8):
         require_real_gpu()
     if case.operation == "router":
         return _build_router(case)
     if reason := te_library.unavailable_reason():
         raise Unavailable(reason)
+    if case.fp8:
+        return _build_delayed(case.fp8.copies)
     if case.operation == "balance":
         return Implementation(_Balance.apply, own_host_code=False)
     function = _AddNorm if case.operation == "add" else _Norm
@@ -73,6 +76,19 @@ class _Balance(torch.autograd.Function):
     def backward(ctx: Any, loss_grad: Tensor) -> Any:
         constants, counts = ctx.saved_tensors
         return te_losses.moe_aux_loss_backward(constants, counts, ctx.rows, loss_grad), None
+
+
+def _build_delayed(copies: int) -> Implementation:
+    """TE's binding also launches a reciprocal of the scale, which is left out here."""
+    state = delayed_state()
+
+    def quantize(x: Tensor, weight: Tensor) -> Outputs:
+        data, scale_inv, _ = te_library.rmsnorm_forward_fp8(x, weight, EPS, **state)
+        if copies == 1:
+            return data, scale_inv
+        return data, scale_inv, te_library.transposed(data), scale_inv
+
+    return Quantizing(quantize, own_host_code=False)
 
 
 def _build_router(case: Case) -> Implementation:

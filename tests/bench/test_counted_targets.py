@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench import publish, results
-from bench.cases import Case
+from bench.cases import FP8, Case
 from bench.measure import counted, machine
 from bench.providers import OURS
 from bench.results import Measurement, Results
@@ -27,6 +27,7 @@ BOTH = [
     Case("norm", (32768, 128)),
     Case("qk", (32768, 128)),
     Case("router", (4096, 256), "fp32"),
+    *(Case(name, (256, 4096)) for name in FP8),
 ]
 # The instruction targets bind hardest at the fewest rows that give 2^24 elements.
 CUDA_ONLY = [
@@ -63,7 +64,8 @@ def test_targets_are_met(backend, case):
             missed.append(f"{target.name}: {verdict.figure}, against {target.goal}")
     assert not missed
     for figures in count(backend, case).values():
-        assert (figures["torch_operators"], figures["spill_bytes"]) == (0, 0)
+        fills = case.operation == "current-both"  # its amax starts from zero
+        assert (figures["torch_operators"], figures["spill_bytes"]) == (fills, 0)
         assert figures["traffic"] >= 1
 
 

@@ -39,6 +39,21 @@ def test_the_check_passes_right_results_and_catches_each_wrong_one(case):
                 )
 
 
+@pytest.mark.parametrize("operation", ["delayed-both", "block-both", "mxfp8-both"])
+def test_the_check_catches_each_wrong_part_of_an_fp8_result(operation):
+    case = Case(operation, (160, 224))
+    try:
+        inputs, results = results_of("cuda", case)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    reference.check(case, inputs, results)
+    for position, right in enumerate(results):
+        wrong = right.clone()
+        wrong.view(torch.uint8).view(-1)[:8] ^= 0x48
+        with pytest.raises(reference.WrongResult):
+            reference.check(case, inputs, [*results[:position], wrong, *results[position + 1 :]])
+
+
 def test_the_check_catches_a_backward_without_its_mean_term():
     inputs, (y, _, dweight) = results_of("cuda", SMALL)
     x, weight = (tensor.detach().float() for tensor in inputs.tensors)
@@ -133,6 +148,14 @@ def test_timing_takes_every_step_and_the_simulator_reports_no_time():
     assert [(holder.grid[0], holder.resident_blocks_per_sm) for holder in holders] == [(1, 1)] * 2
     assert holders[0].stream != backwards[0].stream
     assert {launch.grid[0] for launch in backwards} == {8, 7}  # without and with the margin
+
+
+@pytest.mark.simulator
+def test_an_fp8_case_is_timed_forward_only():
+    case = Case("mxfp8-both", (160, 224))
+    figures, launches = run_in_process(time_and_record, case, caching_allocator=True)
+    assert list(figures) == ["forward"] and figures["forward"]["device_us"] is None
+    assert {launch.name for launch in launches} == {"quantized_norm_rows", "quantized_norm_tiles"}
 
 
 def addresses_in_a_graph(buffers, rounds):

@@ -138,6 +138,15 @@ def rmsnorm_forward_fp8(
     return data, scale_inv, rstd
 
 
+def transposed(data: torch.Tensor) -> torch.Tensor:
+    """How delayed scaling makes its second copy from the first, which is a dense matrix."""
+    result = data.new_empty(data.shape[::-1])
+    stream = ctypes.c_void_p(torch.cuda.current_stream(data.device).cuda_stream)
+    with torch.cuda.device(data.device), ExitStack() as cleanup:
+        open_library().nvte_transpose(handle_of(data, cleanup), handle_of(result, cleanup), stream)
+    return result
+
+
 def rmsnorm_backward(
     dy: torch.Tensor,
     x: torch.Tensor,
