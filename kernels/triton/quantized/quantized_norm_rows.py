@@ -75,7 +75,7 @@ def quantized_norm_rows(
         for start in range(0, config.hidden, SLAB):
             if config.hidden > SLAB:
                 h = load_slab(inputs, sum_out, rows, start, shape, config, False)
-            gamma = ()
+            gamma: tl.tuple = ()
             for i in tl.static_range(config.pieces):
                 gamma += (load_gamma(weight, start + piece_columns(i, config), config),)
             for i in tl.static_range(config.pieces):

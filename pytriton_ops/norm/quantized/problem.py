@@ -68,7 +68,13 @@ class QuantizedProblem(Problem):
             residual_dtype=recipe.residual_dtype,
         )
         return ForwardProblem(
-            self.x, self.residual, self.weight, None, self.eps, options, self.eps_tensor
+            x=self.x,
+            residual=self.residual,
+            weight=self.weight,
+            weight_grad_into=None,
+            eps=self.eps,
+            options=options,
+            eps_tensor=self.eps_tensor,
         )
 
     @property
@@ -79,8 +85,8 @@ class QuantizedProblem(Problem):
     @property
     def largest_scale(self) -> float:
         """What stands in for a scale that overflows."""
-        of_block = torch.finfo(self.norm.out_dtype).max if self.recipe.scaling == "block" else None
-        return min(torch.finfo(torch.float32).max, of_block or torch.inf)
+        dtype = self.norm.out_dtype if self.recipe.scaling == "block" else torch.float32
+        return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
 
     def obstacle(self) -> str | None:
         return why_no_fp8(self.device) or self.norm.obstacle()

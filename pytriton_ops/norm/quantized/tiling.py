@@ -3,6 +3,7 @@
 import torch
 
 from pytriton_ops.norm import rules
+from pytriton_ops.norm.cuda_tiling import Team
 from pytriton_ops.norm.layout import RowLayout, alignment, narrowest_access
 from pytriton_ops.norm.plan import TILINGS
 from pytriton_ops.norm.problem import ForwardProblem
@@ -24,11 +25,11 @@ def rows(problem: QuantizedProblem, layout: RowLayout, plan: Plan, writes_rowwis
     threads = tiled.kernel.threads
     constants = {**tiled.kernel.constants, **_of_recipe(problem), "writes_rowwise": writes_rowwise}
     if plan.language == "cuda":
-        columns = int(tiled.kernel.constants["chunks"]) * int(tiled.kernel.constants["chunk"])  # type: ignore[arg-type]
-        registers = _row_registers(problem, layout, columns)
+        team = Team.of(norm, rules.RULES)
+        registers = _row_registers(problem, layout, team.chunks * team.chunk)
         resident = min(plan.device.threads_per_sm, _REGISTERS_PER_SM // registers)
         constants |= {"team_rows": 1, "blocks_per_sm": max(1, resident // threads)}
-        tiled = tiled._replace(rows_per_block=threads // constants["row_threads"])  # type: ignore[operator]
+        tiled = tiled._replace(rows_per_block=threads // team.threads)
     is_read_again = problem.recipe.scaling == "current" or (
         problem.recipe.scaling in SPANS and problem.recipe.columnwise
     )
@@ -56,7 +57,7 @@ def tiles(
 ) -> Tiled:
     """`stored` is the norm of x + residual as the first kernel stored it."""
     recipe, weight = problem.recipe, stored.weight
-    # Triton sums across warps dearly, so its tile is only one block high.
+    # Triton pays for a maximum across warps once for each block, so its tile is one block high.
     shape = (32, 256) if plan.language == "triton" and recipe.scaling == "mxfp8" else (128, 64)
     is_aligned = narrowest_access(stored, layout, stored.x) == WIDEST_ACCESS
     is_light = is_aligned and stored.x.dtype.itemsize == stored.out_dtype.itemsize == 2
@@ -69,6 +70,7 @@ def tiles(
         "weight_alignment": alignment(weight, stored.hidden) if weight else WIDEST_ACCESS,
         "writes_rowwise": recipe.scaling == "current" and bool(recipe.rowwise),
         "writes_columnwise": bool(recipe.columnwise),
+        # In CUDA that leaves a thread 96 or 168 registers, with which it does not spill.
         "blocks_per_sm": 5 if is_light else 3,
     }
     return _tiled("quantized_norm_tiles", problem, *shape, constants)
