@@ -7,14 +7,14 @@ from tests.system.te_training.cases import LAYOUTS, RECIPES, SHAPES, Case
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_training_matches_the_unpatched_run(layout):
+def test_training_matches_the_unpatched_run(layout, backend):
     cases = [
         Case(shape, precision, layout)
         for shape in SHAPES
         for precision in ("bf16", *RECIPES)
         if (shape, layout) != ("hybrid", "cp")  # the script gives only GPT its own attention
     ]
-    runs = running.train(cases, "torch")
+    runs = running.train(cases, backend)
     running.assert_reported(runs, cases)
     for case in cases:
         running.assert_trains_alike(runs, case)

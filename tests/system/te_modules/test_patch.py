@@ -36,7 +36,6 @@ BF16, E4M3, E5M2 = te.DType.kBFloat16, te.DType.kFloat8E4M3, te.DType.kFloat8E5M
 @pytest.fixture(autouse=True)
 def kernels_without_ptx(monkeypatch):
     """On the simulator, even the real binding needs the stand-ins for these."""
-    monkeypatch.setenv("PYTRITON_OPS_BACKEND", "torch")  # the only one with FP8 output
     if gpusim.is_active():
         monkeypatch.setattr(tex, "generic_gemm", matrix_product.generic_gemm)
         monkeypatch.setattr(tex, "quantize", quantizing.quantize)
@@ -185,10 +184,12 @@ def test_a_norm_inside_a_linear_layer(precision):
 )
 def test_a_fused_result_is_the_tensor_that_te_would_make(scaling, fields):
     quantizer = quantizer_for(scaling, **fields)
-    with patch() as patched:
+    with patch(backend="cuda") as patched:
         forward(quantizer)
-        out, _, rstd = forward(quantizer)
+        with record() as activity:
+            out, _, rstd = forward(quantizer)
     assert patched.report.fused == {scaling: 2}
+    assert_only_ours(activity)
 
     y, expected_rstd = rms_norm_forward(*inputs())
     assert_same_bits(rstd, expected_rstd)

@@ -74,7 +74,7 @@ def assert_trains_alike(runs, case):
     """One last bit of a norm's output changes the later roundings, so the runs are not equal."""
     for run in runs:
         ours, stock = run.ours[str(case)], run.stock[str(case)]
-        assert not ours.calls_of_te
+        assert_taken_over(ours, case)
         assert stock.calls_of_te.total() == 2 * STEPS * stock.norms
         assert ours.losses == pytest.approx(stock.losses, rel=BF16_STEP / 2)
         if case.precision == "bf16":

@@ -12,7 +12,7 @@ ON_TWO_RANKS = (Case("qwen3_moe", "current", "sp"), Case("llama", "bf16", "cp"))
 # Each test is a whole group, since the imports take longer than the training.
 @pytest.mark.parametrize("cases", [ALONE, ON_TWO_RANKS], ids=["alone", "two ranks"])
 def test_training_matches_the_unpatched_run(cases):
-    runs = running.train(cases, "torch")  # the only backend with FP8 output
+    runs = running.train(cases, "cuda")
     running.assert_reported(runs, cases)
     for case in cases:
         running.assert_trains_alike(runs, case)
