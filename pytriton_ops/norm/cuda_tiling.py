@@ -166,7 +166,7 @@ def persistent(
         "shared_bytes": shared_bytes,
     }
     kernel = Kernel("norm/rms_norm_backward", threads, constants, shared_bytes)
-    return Tiled(kernel, teams, problem.groups // band_groups, reads_once=True)
+    return Tiled(kernel, teams, problem.groups // band_groups)
 
 
 def finish(problem: BackwardProblem, rules: Rules) -> Kernel:

@@ -69,7 +69,8 @@ class Rules:
     # The architectures, such as 90 for sm_90, that get each of the following. One is listed only
     # once a GPU of it has shown a gain.
 
-    # Tensors that a kernel reads only once are marked to leave L2 first.
+    # Rows that the forward reads only once are marked to leave L2 first. The backward's are not:
+    # CUDA 13.0 compiles cp.async with such a hint to code that reads a register that nothing sets.
     evict_first_on: tuple[int, ...] = ()
     # The forward and backward start while the kernel before them ends, and let the next do so too.
     dependent_launch_on: tuple[int, ...] = ()

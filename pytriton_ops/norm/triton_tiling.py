@@ -93,7 +93,7 @@ def persistent(
     inputs = [info for info in (problem.dy, problem.x, problem.add, problem.gate) if info]
     element_bytes = sum(info.dtype.itemsize for info in inputs)
     stages = 1
-    if holds_rows := problem.hidden <= tile.width:
+    if problem.hidden <= tile.width:
         useful_bytes = tile.rows * problem.hidden * element_bytes
         stage_bytes = tile.rows * (tile.width * element_bytes + 4)
         room = device.shared_bytes - _SCRATCH_BYTES
@@ -106,7 +106,7 @@ def persistent(
         return None  # two slabs of such rows would spill
     band_groups = math.gcd(problem.groups, tile.rows)
     kernel = tile.kernel("rms_norm_backward", stages=stages, band_groups=band_groups)
-    return Tiled(kernel, tile.rows, problem.groups // band_groups, reads_once=holds_rows)
+    return Tiled(kernel, tile.rows, problem.groups // band_groups)
 
 
 def finish(problem: BackwardProblem, rules: Rules) -> Kernel:

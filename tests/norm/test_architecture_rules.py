@@ -1,11 +1,13 @@
 """Eviction hints and dependent launch, which the rules turn on for each architecture."""
 
+import re
+
 import pytest
 import torch
 
 from pytriton_ops import add_rms_norm
 from pytriton_ops.runtime.launch import compile_variant
-from tests.norm.compiled import DEVICES, assert_waits_before_it_touches_memory, steps
+from tests.norm.compiled import DEVICES, assert_waits_before_it_touches_memory, machine_code, steps
 from tests.norm.inputs import BF16, MANY_ROWS, random_inputs
 from tests.support.accuracy import assert_same_bits
 
@@ -48,13 +50,23 @@ def test_a_dependent_launch_reads_nothing_before_its_wait(backend, arch, change_
         assert_waits_before_it_touches_memory(compile_variant(step.kernel, arch))
 
 
+@pytest.mark.parametrize("arch", [90, 100])
+def test_no_access_takes_half_of_a_descriptor(backend, arch, change_rules):
+    """A descriptor is an even pair of registers. A hinted cp.async was compiled with an odd one."""
+    change_rules(**ON)
+    for step in steps(backend, arch, 4096, BF16, add=True):
+        code = " ".join(machine_code(compile_variant(step.kernel, arch)))
+        descriptors = {int(number) for number in re.findall(r"desc\[UR(\d+)\]", code)}
+        assert descriptors and all(number % 2 == 0 for number in descriptors)
+
+
 def test_only_what_is_read_once_is_marked_for_eviction(backend, change_rules):
     def marked(arch, hidden):
         kernels = [step.kernel for step in steps(backend, arch, hidden, BF16)]
         return [kernel.name for kernel in kernels if dict(kernel.constants).get("evict_first")]
 
     change_rules(evict_first_on=(90,))
-    assert marked(90, 4096) == ["rms_norm_forward", "rms_norm_backward"]
+    assert marked(90, 4096) == ["rms_norm_forward"]
     assert marked(90, 20000) == marked(100, 4096) == []
     # A cubin holds its PTX as text.
     assert b"evict_first" in compile_variant(steps(backend, 90, 4096, BF16)[0].kernel, 90).cubin

@@ -12,11 +12,7 @@ DEVICE void copy_async(void* shared, const void* source, bool exists) {
   const u32 target = __cvta_generic_to_shared(shared);
   const u64 global = __cvta_generic_to_global(source);
   const int size = exists ? kBytes : 0;
-  if constexpr (kBytes == 16 && kEvictFirst) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
-                 "l"(global), "r"(size), "l"(evict_first_policy())
-                 : "memory");
-  } else if constexpr (kBytes == 16) {  // only this size may bypass L1
+  if constexpr (kBytes == 16) {  // only this size may bypass L1
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
                  "r"(size)
                  : "memory");
