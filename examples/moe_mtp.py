@@ -64,12 +64,13 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(VOCABULARY, HIDDEN)
         self.experts = Experts(self.moe_scale, backend)
         self.mtp_layers = nn.ModuleList(nn.Linear(HIDDEN, HIDDEN) for _ in range(DEPTH))
-        self.head = nn.Linear(HIDDEN, VOCABULARY)
+        self.head = nn.Linear(HIDDEN, VOCABULARY, bias=False)
         self.backend = backend
         self.to(device)
 
     def token_losses(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self.head(hidden).transpose(1, 2), labels, reduction="none")
+        """No depth keeps its logits. `ops.cross_entropy` would, and would spare a product."""
+        return ops.linear_cross_entropy(hidden, self.head.weight, labels, backend=self.backend)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         hidden, balance = self.experts(self.embedding(batch.tokens), batch.valid)

@@ -63,6 +63,11 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             help=f"leave {part.description} alone",
         )
     parser.add_argument(
+        "--cross-entropy",
+        choices=["logits", "linear"],
+        help="fuse Megatron's cross entropy; linear keeps no logits, for a fourth matrix product",
+    )
+    parser.add_argument(
         "--backend", choices=BACKENDS, help="by default PYTRITON_OPS_BACKEND, else the best"
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
@@ -71,6 +76,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.command[:1] == ["--"]:
         del options.command[0]
+    if options.cross_entropy and "megatron" in options.turned_off:
+        parser.error("--cross-entropy is given with --no-megatron; expected only one of them")
     if not options.command:
         parser.error("no SCRIPT is given; expected the path of a Python file")
     if not options.is_module and not os.path.isfile(options.command[0]):

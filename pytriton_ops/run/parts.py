@@ -30,8 +30,9 @@ def _te_norms(options: Namespace) -> object:
 def _megatron(options: Namespace) -> object:
     from pytriton_ops.integrations.megatron import patch
 
-    patch(backend=options.backend)
-    return "Patched."
+    form = options.cross_entropy
+    patch(cross_entropy=form, backend=options.backend)
+    return f"Patched, with the {form} form of the cross entropy." if form else "Patched."
 
 
 def _router(options: Namespace) -> object:

@@ -2,7 +2,13 @@
 
 from tests.system.layouts import megatron_matrix as matrix
 from tests.system.layouts.megatron_case import Case
-from tests.system.layouts.test_megatron import FULL_RECOMPUTE, MOE_MTP, SHARDED_OPTIMIZER, UNEVEN
+from tests.system.layouts.test_megatron import (
+    FULL_RECOMPUTE,
+    INTO_MAIN_GRAD,
+    MOE_MTP,
+    SHARDED_OPTIMIZER,
+    UNEVEN,
+)
 
 pytestmark = matrix.needs_megatron
 
@@ -12,6 +18,7 @@ EIGHT_RANKS = [
     Case("TP=2 x CP=2 x PP=2, recompute", pp=2, config=FULL_RECOMPUTE, backend="triton", **TP_CP),
     Case("TP=2 x CP=2 x DP=2, EP=2, uneven masks", ep=2, **UNEVEN, **TP_CP),
     Case("TP=2 x CP=2 x DP=2, exact", exact=True, ddp=SHARDED_OPTIMIZER, **TP_CP),
+    Case("TP=2 x CP=2 x PP=2, linear loss, tied", pp=2, tied=True, **INTO_MAIN_GRAD, **TP_CP),
     Case("CP=4 x DP=2, EP=4", cp=4, ep=4, batch="ragged", per_token=True, **MOE_MTP),
     Case("EP=4 x PP=2, dict output", ep=4, pp=2, dict_output=True, moe_layers=(1, 1), mtp=1),
 ]

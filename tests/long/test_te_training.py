@@ -18,3 +18,12 @@ def test_training_matches_the_unpatched_run(layout, backend):
     running.assert_reported(runs, cases)
     for case in cases:
         running.assert_trains_alike(runs, case)
+
+
+@pytest.mark.parametrize("form", ["logits", "linear"])
+def test_with_our_cross_entropy(form):
+    cases = [Case("hybrid", "bf16", "sp"), Case("deepseek_v3", "bf16", "sp")]
+    runs = running.train(cases, "cuda", flags=["--cross-entropy", form])
+    for case in cases:
+        running.assert_trains_alike(runs, case)
+        assert "cross_entropy_backward" in runs[0].ours[str(case)].kernels

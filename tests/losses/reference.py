@@ -99,9 +99,9 @@ def router(
     return Router(aux.detach(), z.detach(), counts[0] if sequence_ids is None else counts, *grads)
 
 
-def targets(labels, mask, depth, boundaries=None):
+def targets(labels, mask, depth, boundaries=None, weighted=False):
     """Labels and masks of depths 1 to `depth`, one document at a time."""
-    labels, mask = labels.cpu(), mask.cpu() != 0
+    labels, mask = labels.cpu(), mask.cpu().float() if weighted else mask.cpu() != 0
     shifted = [torch.zeros(depth, *t.shape, dtype=t.dtype) for t in (labels, mask)]
     for start, end in pairwise(boundaries or [0, labels.shape[1]]):
         for shift in range(1, min(depth + 1, end - start)):

@@ -6,10 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytriton_ops import mtp_loss, mtp_targets, sequence_ids_from_cu_seqlens
+from pytriton_ops import cross_entropy, mtp_loss, mtp_targets, sequence_ids_from_cu_seqlens
 from tests.losses import reference
 from tests.losses.reference import assert_close, random_integers, random_logits
 from tests.support.accuracy import wide
+from tests.support.device import record
 
 
 def batch(rows, length):
@@ -120,3 +121,92 @@ def test_no_valid_tokens(any_backend, shape):
     loss.backward()
     assert (loss.item(), per_depth.tolist(), targets.counts.tolist()) == (0, [0] * 3, [0] * 3)
     assert torch.equal(losses.grad, torch.zeros_like(losses))
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize(("length", "dtype"), [(700, torch.float32), (3, torch.bfloat16)])
+def test_a_mask_of_weights(any_backend, length, dtype, per_token):
+    """In the short rows, the weights of the last depth add up to less than 1."""
+    labels, is_valid = batch(2, length)
+    weights = (random_logits(2, length).detach().sigmoid() / 2 * is_valid).to(dtype)
+    targets = mtp_targets(labels, weights, 2, weighted=True, check=True, backend=any_backend)
+    expected_labels, mask = reference.targets(labels, weights, 2, weighted=True)
+    assert torch.equal(targets.labels.cpu(), expected_labels)
+    assert torch.equal(targets.mask.cpu(), mask)
+    assert_close(targets.counts, mask.double().sum((1, 2)))
+
+    exact = random_logits(2, 2, length, device="cpu").detach().abs().double().requires_grad_()
+    losses = exact.detach().float().masked_fill(mask == 0, math.nan).cuda().requires_grad_()
+    loss, per_depth = mtp_loss(losses, targets, 0.3, per_token=per_token, backend=any_backend)
+    means = (exact * mask).sum((1, 2)) / mask.double().sum((1, 2)).clamp(min=1)
+    expected = 0.3 * means.mean() * (wide(weights).sum() if per_token else 1)
+    for total in loss, expected:
+        total.backward()
+    assert_close(loss, expected)
+    assert_close(per_depth, means)
+    assert_close(losses.grad, exact.grad)
+
+
+def test_weights_are_an_option():
+    labels, weights = batch(1, 4)[0], torch.tensor([[1, 0.5, 0, 2]], device="cuda")
+    assert mtp_targets(labels, weights, 1).mask.tolist() == [[[True, False, True, False]]]
+    with pytest.raises(ValueError, match=r"loss_mask\[0, 1\] is 0.5 .* or else weighted=True"):
+        mtp_targets(labels, weights, 1, check=True)
+    with pytest.raises(ValueError, match=r"loss_mask\[0, 2\] is -0.5; expected a finite weight"):
+        mtp_targets(labels, weights - 0.5, 1, weighted=True, check=True)
+
+
+@pytest.mark.parametrize("length", [8, 0])
+def test_malformed_boundaries_with_weights_give_nan(any_backend, length):
+    options = {"cu_seqlens": torch.tensor([0, 9], device="cuda"), "backend": any_backend}
+    targets = mtp_targets(*batch(2, length), 2, weighted=True, **options)
+    losses = random_logits(2, 2, length)
+    loss = mtp_loss(losses, targets, backend=any_backend).loss
+    loss.backward()
+    assert targets.counts.isnan().all() and loss.isnan() and losses.grad.isnan().all()
+
+
+def test_ignored_labels_do_not_count(any_backend):
+    labels = torch.tensor([[-100, -100, -100, 1, 2]], device="cuda")
+
+    def mask_for(loss_mask, **options):
+        return mtp_targets(labels, loss_mask, 1, backend=any_backend, **options).mask.flatten()
+
+    assert mask_for(None).tolist() == [1, 1, 1, 1, 0]
+    assert mask_for(None, ignore_index=-100).tolist() == [0, 0, 1, 1, 0]
+    weights = torch.tensor([[1, 1, 1, 0.5, 0]], device="cuda")
+    assert mask_for(weights, ignore_index=-100).tolist() == [0, 0, 1, 0, 0]
+    assert mask_for(weights, ignore_index=-100, weighted=True).tolist() == [0, 0, 0.5, 0, 0]
+
+
+def test_hugging_faces_unshifted_labels_as_the_docs_pass_them(backend):
+    labels = torch.tensor([[-100, -100, 3, 1, 4, 1, 5, -100]], device="cuda")
+    logits = random_logits(3, 1, 8, 6)  # of the main model, and of two depths
+    shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+    targets = mtp_targets(shifted, None, 2, ignore_index=-100, backend=backend)
+    losses = cross_entropy(logits[1:], targets.labels, backend=backend)
+    per_depth = mtp_loss(losses, targets, backend=backend).per_depth
+    expected = [
+        torch.nn.functional.cross_entropy(
+            wide(logits)[ahead - 1, 0, :-ahead], labels[0, ahead:].cpu()
+        )
+        for ahead in (2, 3)
+    ]
+    assert_close(per_depth, torch.stack(expected))
+
+
+@pytest.mark.parametrize(("backend", "depth"), [("triton", 59), ("cuda", 4096)])
+def test_more_depths_than_a_kernel_has_parameters(backend, depth):
+    labels, mask = batch(1, 70)
+    losses = random_logits(depth, 1, 70).detach().abs().requires_grad_()
+    with record() as work:
+        targets = mtp_targets(labels, mask, depth, backend=backend)
+        loss, per_depth = mtp_loss(list(losses.unbind()), targets, 1.0, backend=backend)
+        loss.backward()
+    assert len(set(work.kernel_names)) == 5
+
+    _, kept = reference.targets(labels, mask, depth)
+    shares = kept / kept.sum((1, 2), keepdim=True).clamp(min=1).double()
+    assert_close(per_depth, (wide(losses) * shares).sum((1, 2)))
+    assert_close(loss, (wide(losses) * shares).sum() / depth)
+    assert_close(losses.grad, shares / depth)

@@ -110,6 +110,15 @@ def targets_match(rank, ranks, backend, layout, packed):
     assert torch.equal(targets.mask.cpu(), expected_mask[..., own])
     assert targets.counts.tolist() == expected_mask.sum((1, 2)).tolist()
     assert targets.main_count == mask.sum()
+
+    weights = random_integers(9, *mask.shape) / 4  # whose sums are exact
+    options = {"cu_seqlens": cu_seqlens, "weighted": True, "backend": backend, **group}
+    targets, dtypes = collectives(mtp_targets, local[0], weights.cpu()[:, own].cuda(), 5, **options)
+    _, expected_weights = reference.targets(labels, weights, 5, boundaries, weighted=True)
+    assert len(dtypes) == 1
+    assert torch.equal(targets.labels.cpu(), expected_labels[..., own])
+    assert torch.equal(targets.mask.cpu(), expected_weights[..., own])
+    assert targets.counts.tolist() == expected_weights.sum((1, 2)).tolist()
     if packed:
         ids = torch.arange(5).repeat_interleave(torch.tensor(boundaries).diff())
         given = sequence_ids_from_cu_seqlens(cu_seqlens, len(own), check=True, **group)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytriton_ops import router_losses, sequence_ids_from_cu_seqlens
+from pytriton_ops.runtime import backends
 from tests.losses import reference
 from tests.losses.reference import A, B, assert_close, random_integers, random_logits, tokens
 from tests.support.accuracy import assert_same_bits
@@ -56,6 +57,13 @@ def test_matches_float64(any_backend, rows, experts, topk, dtype, score_function
     valid = random_integers(4, rows) > 0
     logits.detach()[~valid] = math.nan
     compare_with_float64(logits, topk, any_backend, score_function=score_function, valid=valid)
+
+
+@pytest.mark.parametrize("score_function", ["softmax", "sigmoid"])
+def test_more_experts_than_the_kernels_take_step_down(score_function):
+    backends._best_on_gpu.cache_clear()  # it warns once
+    with pytest.warns(UserWarning, match="2304 experts; its kernels take at most 1024"):
+        compare_with_float64(random_logits(9, 2304), 36, None, score_function=score_function)
 
 
 def test_a_block_takes_several_rounds_of_tokens(backend):

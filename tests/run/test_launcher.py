@@ -148,7 +148,12 @@ def test_an_unknown_te_stops_the_run_even_if_the_script_guards_its_import(tmp_pa
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "no SCRIPT"), (["absent.py"], "'absent.py', which is no file"), (["--no-t"], "--no-t")],
+    [
+        ([], "no SCRIPT"),
+        (["absent.py"], "'absent.py', which is no file"),
+        (["--no-t"], "--no-t"),
+        (["--no-megatron", "--cross-entropy", "linear"], "expected only one"),
+    ],
 )
 def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):

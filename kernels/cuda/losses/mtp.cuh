@@ -4,10 +4,21 @@
 #include "common/block.cuh"
 #include "common/numbers.cuh"
 
-// A negative count stands for malformed document boundaries.
-DEVICE float divisor_of(i64 count) { return count < 0 ? not_a_number() : at_least_one(count); }
+// A count is an integer, or a sum of weights. -1 or NaN stands for malformed document boundaries.
+DEVICE bool is_malformed(i64 count) { return count < 0; }
+DEVICE bool is_malformed(float count) { return isnan(count); }
+
+DEVICE float divisor_of(Count count) {
+  return is_malformed(count) ? not_a_number() : fmaxf(to_float(count), 1.0f);
+}
+
+// A masked token counts for nothing, even if its value is NaN.
+template <class Weight>
+DEVICE float weighted(float value, Weight weight) {
+  return weight ? value * to_float(weight) : 0.0f;
+}
 
 // In per-token mode the loss is multiplied by the main loss's token count.
-DEVICE float factor_with(const i64* main_count, float factor) {
+DEVICE float factor_with(const Count* main_count, float factor) {
   return main_count == nullptr ? factor : factor * to_float(*main_count);
 }

@@ -8,7 +8,7 @@ struct Tensors {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    mtp_sum(Tensors losses, const bool* __restrict__ mask, i64 tokens, float* sums) {
+    mtp_sum(Tensors losses, const Mask* __restrict__ mask, i64 tokens, float* sums) {
   launch_dependents();
   const int depth = blockIdx.y;
   const Loss* own = kTensors == 1 ? losses.at[0] + depth * tokens : losses.at[0];
@@ -18,8 +18,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   float sum = 0.0f;
 #pragma unroll 4
   for (i64 token = grid_thread(); token < tokens; token += grid_threads()) {
-    const float loss = to_float(own[token]);
-    sum += mask[depth * tokens + token] ? loss : 0.0f;
+    sum += weighted(to_float(own[token]), mask[depth * tokens + token]);
   }
   sum = block_sum(sum);
   if (threadIdx.x == 0) sums[depth * gridDim.x + blockIdx.x] = sum;

@@ -7,9 +7,20 @@ from ..common.numbers import at_least_one
 
 
 @triton.jit
+def is_malformed(count: tl.tensor) -> tl.tensor:
+    """A count is an integer or a sum of weights. -1 or NaN stands for malformed boundaries."""
+    return count != count if count.dtype.is_floating() else count < 0
+
+
+@triton.jit
 def divisor_of(count: tl.tensor) -> tl.tensor:
-    """A negative count stands for malformed document boundaries."""
-    return tl.where(count < 0, float("nan"), at_least_one(count))
+    return tl.where(is_malformed(count), float("nan"), at_least_one(count))
+
+
+@triton.jit
+def weighted(value: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """A masked token counts for nothing, even if its value is NaN."""
+    return tl.where(weight != 0, value * weight.to(tl.float32), 0.0)
 
 
 @triton.jit

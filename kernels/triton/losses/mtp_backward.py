@@ -1,10 +1,10 @@
-"""The gradient of the per-token losses: one value per depth, or 0 where masked."""
+"""The gradient of the per-token losses: one value per depth, times the mask."""
 
 import triton
 import triton.language as tl
 
 from ..common.block import block_start, grid_size
-from .mtp import divisor_of, factor_with
+from .mtp import divisor_of, factor_with, is_malformed, weighted
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def mtp_backward(
     SIZE: tl.constexpr = 4 * THREADS
     for first in range(block_start(SIZE), tokens, grid_size(SIZE)):
         token = first + tl.arange(0, SIZE)
-        is_valid = tl.load(mask + depth * tokens + token, token < tokens) != 0
+        weight = tl.load(mask + depth * tokens + token, token < tokens)
         # Malformed boundaries mask everything out, yet a loss scaler should see their NaN.
-        value = tl.where(is_valid | (count < 0), grad, 0.0)
+        value = tl.where(is_malformed(count), grad, weighted(grad, weight))
         tl.store(losses_grad + depth * tokens + token, value, token < tokens)

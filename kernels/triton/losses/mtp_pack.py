@@ -1,5 +1,6 @@
-"""Packs each label with its mask bit, so that one collective carries both. Also checks the
-document boundaries, and starts the counts: at 0, or at -1 if the boundaries are malformed."""
+"""Packs each label with its mask bit, and with its weight in a second word if it has one, so that
+one collective carries all. Also checks the document boundaries, and starts the counts: at 0, or if
+the boundaries are malformed at -1, which for sums of weights is NaN."""
 
 import triton
 import triton.language as tl
@@ -15,6 +16,8 @@ def mtp_pack(
     mask: tl.tensor,
     mask_row_stride: tl.tensor,
     mask_stride: tl.tensor,
+    has_ignore_index: tl.tensor,
+    ignore_index: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     boundaries: "tl.tensor | None",
@@ -26,13 +29,18 @@ def mtp_pack(
     counts: tl.tensor,
     malformed: tl.tensor,
     THREADS: tl.constexpr,
+    WEIGHTED: tl.constexpr,
 ) -> None:
     token = block_start(THREADS) + tl.arange(0, THREADS)
     is_token = token < rows * length
     row, column = token // tl.maximum(length, 1), token % tl.maximum(length, 1)
     label = tl.load(labels + row * label_row_stride + column * label_stride, is_token)
-    is_valid = tl.load(mask + row * mask_row_stride + column * mask_stride, is_token) != 0
-    tl.store(words + token, 2 * label.to(tl.int64) + is_valid.to(tl.int64), is_token)
+    weight = tl.load(mask + row * mask_row_stride + column * mask_stride, is_token)
+    weight = tl.where((has_ignore_index != 0) & (label == ignore_index), 0, weight.to(tl.float32))
+    word = 2 * label.to(tl.int64) + (weight != 0).to(tl.int64)
+    tl.store(words + token * (2 if WEIGHTED else 1), word, is_token)
+    if WEIGHTED:
+        tl.store(words + token * 2 + 1, weight.to(tl.int32, bitcast=True), is_token)
 
     if tl.program_id(0) == 0:
         faults = tl.zeros([THREADS], tl.int32)
@@ -45,7 +53,8 @@ def mtp_pack(
                 is_fault |= (document == documents - 1) & (end != global_length)
                 faults |= is_fault.to(tl.int32)
         is_malformed = tl.max(faults)
+        count = tl.where(is_malformed != 0, float("nan") if WEIGHTED else -1.0, 0.0)
         for first in range(0, depth + 1, THREADS):
             shift = first + tl.arange(0, THREADS)
-            tl.store(counts + shift, -is_malformed.to(tl.int64), shift <= depth)
+            tl.store(counts + shift, count, shift <= depth)
         tl.store(malformed, is_malformed)

@@ -1,5 +1,9 @@
 """The targets of every depth. One thread takes each token of the whole group, and counts what it
-finds ahead of it; those whose token is this rank's also write it out."""
+finds ahead of it; those whose token is this rank's also write it out.
+
+Integer counts are added atomically. Sums of weights would then depend on the order of the blocks,
+so each block writes a row of its own, after the one that mtp_pack started.
+"""
 
 import triton
 import triton.language as tl
@@ -53,7 +57,7 @@ def locate(
 
 @triton.jit
 def mtp_shift(
-    words: tl.tensor,  # [ranks, rows, length]
+    words: tl.tensor,  # [ranks, rows, length, 1 + WEIGHTED]
     rows: tl.tensor,
     length: tl.tensor,
     boundaries: "tl.tensor | None",
@@ -67,6 +71,7 @@ def mtp_shift(
     counts: tl.tensor,
     THREADS: tl.constexpr,
     ZIGZAG: tl.constexpr,
+    WEIGHTED: tl.constexpr,
 ) -> None:
     global_length = ranks * length
     token = block_start(THREADS) + tl.arange(0, THREADS)
@@ -79,9 +84,17 @@ def mtp_shift(
     for shift in range(depth + 1):
         source_rank, source_column = locate(position + shift, start, end, length, ranks, ZIGZAG)
         source = (source_rank * rows + row) * length + source_column
-        word = tl.load(words + source, is_sound & (row < rows) & (position + shift < end), other=0)
+        is_ahead = is_sound & (row < rows) & (position + shift < end)
+        word = tl.load(words + source * (2 if WEIGHTED else 1), is_ahead, other=0)
         target = ((shift - 1) * rows + row) * length + home_column
         is_written = (shift > 0) & (row < rows) & (home_rank == rank)
         tl.store(labels + target, word >> 1, is_written)
-        tl.store(mask + target, word & 1 != 0, is_written)
-        tl.atomic_add(counts + shift, tl.sum((word & 1).to(tl.int32)).to(tl.int64), sem="relaxed")
+        if WEIGHTED:
+            bits = tl.load(words + source * 2 + 1, is_ahead, other=0).to(tl.int32)
+            weight = bits.to(tl.float32, bitcast=True)
+            tl.store(mask + target, weight, is_written)
+            tl.store(counts + (1 + tl.program_id(0)) * (depth + 1) + shift, tl.sum(weight))
+        else:
+            tl.store(mask + target, word & 1 != 0, is_written)
+            count = tl.sum((word & 1).to(tl.int32)).to(tl.int64)
+            tl.atomic_add(counts + shift, count, sem="relaxed")

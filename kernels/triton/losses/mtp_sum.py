@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..common.block import block_start, grid_size
 from ..common.dependent_launch import launch_dependents
+from .mtp import weighted
 
 
 @triton.jit
@@ -29,6 +30,6 @@ def mtp_sum(
     for first in range(block_start(SIZE), tokens, grid_size(SIZE)):
         token = first + tl.arange(0, SIZE)
         loss = tl.load(own + token, token < tokens).to(tl.float32)
-        is_valid = tl.load(mask + depth * tokens + token, token < tokens, other=0) != 0
-        lane_sums += tl.where(is_valid, loss, 0.0)
+        weight = tl.load(mask + depth * tokens + token, token < tokens, other=0)
+        lane_sums += weighted(loss, weight)
     tl.store(sums + depth * tl.num_programs(0) + tl.program_id(0), tl.sum(lane_sums))

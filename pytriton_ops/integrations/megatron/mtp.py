@@ -1,18 +1,22 @@
 """Megatron's `process_mtp_loss`, on `mtp_targets` and `mtp_loss`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams, resolve_cp_group
 from megatron.core.tensor_observation import is_observing_tensor, observe_tensor
 from megatron.core.transformer import multi_token_prediction as stock
+from megatron.core.transformer.cuda_graphs import is_graph_capturing, is_graph_warmup
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
+from pytriton_ops.integrations.megatron.cross_entropy import FusedCrossEntropy
 from pytriton_ops.integrations.megatron.mtp_targets import targets_of_microbatch
 from pytriton_ops.losses import MtpTargets, mtp_loss
 
@@ -37,6 +41,7 @@ def process_mtp_loss(
     main_hidden_states: Tensor | None = None,
     backend: str | None = None,
     check: bool = False,
+    fused: FusedCrossEntropy | None = None,
 ) -> Tensor:
     """The main model's hidden states, with the loss of every depth attached."""
     main, *by_depth = hidden_states.chunk(1 + config.mtp_num_layers)
@@ -60,12 +65,9 @@ def process_mtp_loss(
     )
     if config.mtp_detach_heads:
         output_weight = (output_layer.weight if output_weight is None else output_weight).detach()
+    linear = fused if fused and fused.takes_in(output_layer, "mtp_logits") else None
     head = _Head(
-        output_layer, output_weight, scale_logits_fn, compute_language_model_loss, tp_group
-    )
-    token_losses, acceptance = zip(
-        *(head.run(depth, states, targets, is_training) for depth, states in enumerate(by_depth)),
-        strict=True,
+        output_layer, output_weight, scale_logits_fn, compute_language_model_loss, tp_group, linear
     )
 
     cp_size = 1 if cp_group is None else cp_group.size()
@@ -75,21 +77,50 @@ def process_mtp_loss(
         factor *= cp_size  # gradients are averaged over these ranks, and the MTP scale has no cp
     elif config.mtp_normalize_loss_by_main_tokens:
         targets, per_token = targets._replace(counts=targets.counts.clamp(max=1)), False  # sums
-    loss, per_depth = mtp_loss(token_losses, targets, factor, per_token=per_token, backend=backend)
 
-    if is_training:
-        # The tracker adds up sums in per-token mode, and otherwise averages over the ranks.
-        logged = per_depth * (targets.counts if config.calculate_per_token_loss else cp_size)
-        _log(logged, acceptance, config, metric_avg_group)
-    return stock.MTPLossAutoScaler.apply(main, loss)
+    def loss_of(first: int, states: Sequence[Tensor]) -> Tensor:
+        """The share of these depths, which it also logs."""
+        own = slice(first, first + len(states))
+        part = MtpTargets(*(each[own] for each in targets[:3]), targets.main_count)
+        token_losses, acceptance = zip(
+            *(
+                head.run(depth, each, targets, is_training)
+                for depth, each in enumerate(states, first)
+            ),
+            strict=True,
+        )
+        share = factor * len(states) / len(by_depth)
+        loss, means = mtp_loss(token_losses, part, share, per_token=per_token, backend=backend)
+        if is_training:
+            _log(first, means, part, acceptance, config, cp_size, metric_avg_group)
+        return loss
+
+    if not _runs_backward_early(config):
+        return stock.MTPLossAutoScaler.apply(main, loss_of(0, by_depth))
+    for depth, states in enumerate(by_depth):  # so that one depth's logits exist at a time
+        leaf = states.detach().requires_grad_()
+        loss = loss_of(depth, [leaf])
+        loss.backward(
+            torch.ones_like(loss) * stock.MTPLossAutoScaler.main_loss_backward_scale.reshape(())
+        )
+        main = stock._MTPHeadGradInjector.apply(main, states, leaf.grad)
+    return main
 
 
-def replacement(backend: str | None, check: bool) -> Callable[..., Tensor]:
+def _runs_backward_early(config: TransformerConfig) -> bool:
+    if not config.mtp_loss_early_backward or not torch.is_grad_enabled():
+        return False
+    return not (is_graph_capturing() or is_graph_warmup())
+
+
+def replacement(
+    backend: str | None, check: bool, fused: FusedCrossEntropy | None
+) -> Callable[..., Tensor]:
     """What the models call in place of the stock function, always with keywords."""
 
     def fused_or_stock(**arguments: Any) -> Tensor:
         if (feature := _unfused_feature(**arguments)) is None:
-            return process_mtp_loss(**arguments, backend=backend, check=check)
+            return process_mtp_loss(**arguments, backend=backend, check=check, fused=fused)
         warnings.warn(f"the MTP loss is not fused with {feature}; Megatron's runs", stacklevel=2)
         return stock.process_mtp_loss(**arguments)
 
@@ -106,8 +137,6 @@ def _unfused_feature(
         return "mtp_kl_loss_weight > 0"
     if config.mtp_ce_loss_weight == 0:
         return "mtp_ce_loss_weight = 0"
-    if config.mtp_loss_early_backward:
-        return "mtp_loss_early_backward"
     if loss_mask is None and getattr(packed_seq_params, "cu_seqlens_q_padded", None) is not None:
         return "padded documents and no loss_mask"
     return None
@@ -115,54 +144,72 @@ def _unfused_feature(
 
 @dataclass(frozen=True)
 class _Head:
-    """The output layer and the cross entropy, which stay Megatron's."""
+    """The output layer and the cross entropy, in one step if `linear` is given."""
 
     output_layer: Any
     weight: Tensor | None
     scale_logits: Callable[[Tensor], Tensor] | None
     cross_entropy: Callable[..., Any]
     tp_group: dist.ProcessGroup | None
+    linear: FusedCrossEntropy | None
 
     def run(
         self, depth: int, states: Tensor, targets: MtpTargets, is_training: bool
     ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         """The [b, s] losses of one depth and, in training, its (correct, total) predictions."""
+        labels, logits = targets.labels[depth], None
+        if self.linear:
+            states = states if self.scale_logits is None else self.scale_logits(states)
+            loss = partial(
+                self.linear.through_layer, self.output_layer, states, self.weight, labels
+            )
+        else:
+            logits = self._logits(depth, states)
+            loss = partial(self.cross_entropy, labels, logits)
+        if not is_training:
+            return loss(), None
+        if self.linear or stock._accepts_return_argmax(self.cross_entropy):
+            losses, predictions = loss(return_argmax=True)
+        else:
+            losses, predictions = loss(), None
+        return losses, stock._compute_mtp_acceptance_counts(
+            logits, labels, targets.mask[depth], self.tp_group, predictions
+        )
+
+    def _logits(self, depth: int, states: Tensor) -> Tensor:
         logits, _ = self.output_layer(states, weight=self.weight, runtime_gather_output=False)
         if self.scale_logits is not None:
             logits = self.scale_logits(logits)
         if is_observing_tensor("mtp_logits"):
             axes = {"tp_shard_dim": -1, "sequence_dim": 0, "batch_dim": 1}
             observe_tensor(self.output_layer, f"mtp_logits.{depth}", "mtp_logits", logits, **axes)
-
-        labels = targets.labels[depth]
-        if not is_training:
-            return self.cross_entropy(labels, logits), None
-        if stock._accepts_return_argmax(self.cross_entropy):
-            losses, predictions = self.cross_entropy(labels, logits, return_argmax=True)
-        else:
-            losses, predictions = self.cross_entropy(labels, logits), None
-        return losses, stock._compute_mtp_acceptance_counts(
-            logits, labels, targets.mask[depth], self.tp_group, predictions
-        )
+        return logits
 
 
 def _log(
-    losses: Tensor,
+    first_depth: int,
+    means: Tensor,
+    targets: MtpTargets,
     acceptance: tuple[tuple[Tensor, Tensor], ...],
     config: TransformerConfig,
+    cp_size: int,
     group: dist.ProcessGroup | None,
 ) -> None:
     if group is None:
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    # The tracker adds up sums in per-token mode, and otherwise averages over the ranks.
+    per_token = config.calculate_per_token_loss
+    losses = means * (targets.counts.clamp(min=1) if per_token else cp_size)
+    tokens = targets.mask.sum((1, 2), dtype=torch.float32) if per_token else [None] * len(means)
     weighted = losses * config.mtp_ce_loss_weight
-    for depth, (correct, total) in enumerate(acceptance):
+    for index, (correct, total) in enumerate(acceptance):
         stock.MTPLossLoggingHelper.save_metrics_to_tracker(
-            weighted[depth],
+            weighted[index],
             correct,
             total,
-            depth,
+            first_depth + index,
             config.mtp_num_layers,
             avg_group=group,
-            ce_loss=losses[depth],
-            num_tokens=total if config.calculate_per_token_loss else None,
+            ce_loss=losses[index],
+            num_tokens=tokens[index],
         )

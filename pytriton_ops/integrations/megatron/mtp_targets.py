@@ -33,28 +33,21 @@ def targets_of_microbatch(
         check=check,
         backend=backend,
     )
-    if loss_mask is None:
-        loss_mask = torch.ones_like(tokens, dtype=torch.bool)
-
-    depth = config.mtp_num_layers
+    depth, weighted = config.mtp_num_layers, loss_mask is not None and loss_mask.dtype != torch.bool
     if tokens_are_labels:
-        targets = shift(loss_mask, depth)
+        targets = shift(loss_mask, depth, weighted=weighted)
     else:  # input ids lie one place behind the labels
-        labels, mask, counts, _ = shift(loss_mask, depth + 1)
+        labels, mask, counts, _ = shift(loss_mask, depth + 1, weighted=weighted)
         targets = MtpTargets(labels[1:], mask[1:], counts[1:], counts[0])
 
     if input_mask is not None:
         # A position drops out from the first depth at which it would read an invalid input.
-        mask = targets.mask & shift(input_mask.bool(), depth).mask.cumprod(0).bool()
+        mask = targets.mask * shift(input_mask.bool(), depth).mask.cumprod(0).bool()
         counts = mask.sum((1, 2))
         if cp_size > 1:
             dist.all_reduce(counts, group=cp_group)
-        targets = targets._replace(mask=mask, counts=counts.where(targets.counts >= 0, -1))
-
-    if loss_mask.dtype != torch.bool and not check:
-        # Megatron would apply other values as weights. A count of -1 makes the loss NaN.
-        has_weights = (loss_mask != loss_mask.bool()).any()
-        targets = targets._replace(counts=targets.counts.masked_fill(has_weights, -1))
+        is_sound = targets.counts.isfinite() if weighted else targets.counts >= 0
+        targets = targets._replace(mask=mask, counts=counts.where(is_sound, targets.counts))
     return targets
 
 

@@ -29,7 +29,7 @@ def mtp_loss(
 ) -> MtpLoss:
     """The mean over depths of each depth's mean loss, times `factor`.
 
-        per_depth[d] = sum(token_losses[d] where targets.mask[d]) / max(targets.counts[d], 1)
+        per_depth[d] = sum(token_losses[d] * targets.mask[d]) / max(targets.counts[d], 1)
         loss         = factor / depth * sum_d per_depth[d]
 
     Both are float32, or float64 for float64 input.

@@ -13,7 +13,7 @@ from pytriton_ops.losses.mtp.problem import (
     TargetsProblem,
 )
 from pytriton_ops.runtime.groups import all_gather
-from pytriton_ops.runtime.plan import Plan
+from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
 from pytriton_ops.runtime.problem import Like, Number, TensorInfo
 
 _MAX_SEPARATE_DEPTHS = 16  # each is a parameter of mtp_sum; more are stacked first
@@ -22,9 +22,18 @@ _MAX_SEPARATE_DEPTHS = 16  # each is a parameter of mtp_sum; more are stacked fi
 def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
     labels, loss_mask, sharding = problem.labels, problem.loss_mask, problem.sharding
     rows, length = labels.shape
-    shifted, mask, counts = results = [plan.new(like) for like in problem.results()]
-    words = plan.new(Like(labels.shape, torch.int64))
-    types: dict[str, Any] = {"label": labels.dtype, "boundary": tiling.dtype_of(problem.cu_seqlens)}
+    *likes, counts_like = problem.results()
+    shifted, mask = map(plan.new, likes)
+    words = plan.new(Like((rows, length, 1 + problem.weighted), torch.int64))
+    blocks = ceil_div(rows * sharding.global_length, tiling.THREADS)
+    by_block = counts_like._replace(shape=(1 + blocks, *counts_like.shape))
+    counts = plan.new(by_block if problem.weighted else counts_like)
+    types: dict[str, Any] = {
+        "label": labels.dtype,
+        "boundary": tiling.dtype_of(problem.cu_seqlens),
+        "count": counts.dtype,
+        "weighted": problem.weighted,
+    }
     shared: dict[str, Any] = {
         "rows": rows,
         "length": length,
@@ -36,13 +45,15 @@ def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
     }
     plan.launch(
         tiling.kernel("mtp_pack", mask=loss_mask.dtype, **types),
-        (tiling.blocks_for(words.elements, tiling.THREADS),),
+        (tiling.blocks_for(labels.elements, tiling.THREADS),),
         labels=labels,
         label_row_stride=labels.strides[0],
         label_stride=labels.strides[1],
         mask=loss_mask,
         mask_row_stride=loss_mask.strides[0],
         mask_stride=loss_mask.strides[1],
+        has_ignore_index=int(problem.ignore_index is not None),
+        ignore_index=problem.ignore_index or 0,
         global_length=sharding.global_length,
         granule=sharding.granule,
         words=words,
@@ -50,11 +61,12 @@ def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
     )
     if problem.group_name:
         gather = partial(all_gather, group_name=problem.group_name)
-        words = plan.computed(Like((sharding.ranks * rows, length), words.dtype), gather, words)
-    if words.elements:
+        of_ranks = Like((sharding.ranks * rows, *words.shape[1:]), words.dtype)
+        words = plan.computed(of_ranks, gather, words)
+    if blocks:
         plan.launch(
-            tiling.kernel("mtp_shift", zigzag=sharding.zigzag, **types),
-            (tiling.blocks_for(words.elements, tiling.THREADS),),
+            tiling.kernel("mtp_shift", zigzag=sharding.zigzag, target_mask=mask.dtype, **types),
+            (blocks,),
             words=words,
             rank=sharding.rank,
             ranks=sharding.ranks,
@@ -62,7 +74,9 @@ def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
             mask=mask,
             **shared,
         )
-    return results
+    if problem.weighted:
+        counts = plan.computed(counts_like, partial(torch.sum, dim=0), counts)
+    return [shifted, mask, counts]
 
 
 def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
@@ -74,7 +88,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
     parts = tiling.streaming_blocks(problem.tokens, plan.device)
     sums = plan.workspace(problem.depth, parts)
     plan.launch(
-        tiling.kernel("mtp_sum", loss=problem.dtype, tensors=len(losses)),
+        _loss_kernel("mtp_sum", problem, tensors=len(losses)),
         (parts, problem.depth),
         losses=[plan.dense(info) for info in losses],
         mask=plan.dense(problem.mask),
@@ -82,7 +96,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
         sums=sums,
     )
     plan.launch(
-        tiling.kernel("mtp_finish"),
+        _loss_kernel("mtp_finish", problem),
         (1,),
         dependent=True,
         sums=sums,
@@ -98,7 +112,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
 def backward(problem: BackwardProblem, plan: Plan) -> list[TensorInfo]:
     grad = plan.new(*problem.results())
     plan.launch(
-        tiling.kernel("mtp_backward", loss=problem.dtype),
+        _loss_kernel("mtp_backward", problem),
         (tiling.streaming_blocks(problem.tokens, plan.device), problem.depth),
         loss_grad=problem.loss_grad,
         mask=plan.dense(problem.mask),
@@ -107,6 +121,11 @@ def backward(problem: BackwardProblem, plan: Plan) -> list[TensorInfo]:
         losses_grad=grad,
     )
     return [grad]
+
+
+def _loss_kernel(name: str, problem: LossProblem, **constants: int) -> Kernel:
+    types = {"loss": problem.dtype, "mask": problem.mask.dtype, "count": problem.counts.dtype}
+    return tiling.kernel(name, tiling.THREADS, **types, **constants)
 
 
 def _denominators(problem: LossProblem, plan: Plan) -> dict[str, Any]:

@@ -18,11 +18,15 @@ from pytriton_ops.runtime.problem import (
 
 MAX_DEPTH = 2**16 - 1  # the loss kernels give each depth a row of their grid
 _MASK_DTYPES = (torch.bool, torch.uint8, *INDICES, *FLOATS)
+_COUNT_DTYPES = {torch.bool: torch.int64, torch.float32: torch.float32}  # by the targets' mask
 
 
 @dataclass(frozen=True)
 class TargetsProblem(Problem):
-    """Its results are labels, mask, and counts for depths 0 to `depth` (-1 for bad boundaries)."""
+    """Its results are labels, mask, and counts for depths 0 to `depth`.
+
+    Malformed boundaries make the counts -1, or NaN where they are sums of weights.
+    """
 
     labels: TensorInfo
     loss_mask: TensorInfo
@@ -33,6 +37,8 @@ class TargetsProblem(Problem):
     zigzag: bool
     group_name: str | None
     backend: Backend | None
+    weighted: bool = False
+    ignore_index: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -50,13 +56,17 @@ class TargetsProblem(Problem):
         check_info(self.labels, INDICES)
         check_info(self.loss_mask, _MASK_DTYPES, self.device, self.labels.shape)
         check_integer("depth", self.depth, 1)
+        if self.ignore_index is not None:
+            limits = torch.iinfo(self.labels.dtype)
+            check_integer("ignore_index", self.ignore_index, limits.min, limits.max)
         if self.cu_seqlens:
             check_cu_seqlens(self.cu_seqlens, self.device)
 
     def results(self) -> tuple[Like, Like, Like]:
         shape = (self.depth, *self.labels.shape)
-        counts = Like((self.depth + 1,), torch.int64)
-        return Like(shape, self.labels.dtype), Like(shape, torch.bool), counts
+        mask = Like(shape, torch.float32 if self.weighted else torch.bool)
+        counts = Like((self.depth + 1,), _COUNT_DTYPES[mask.dtype])
+        return Like(shape, self.labels.dtype), mask, counts
 
 
 class LossProblem(Problem):
@@ -89,11 +99,11 @@ class LossProblem(Problem):
         return float64_among(self.dtype)
 
     def check(self) -> None:
-        check_info(self.mask, [torch.bool])
+        check_info(self.mask, list(_COUNT_DTYPES))
         if len(self.mask.shape) != 3 or self.depth == 0:
             raise ValueError(f"targets.mask has shape {self.mask.shape}; expected (depth, b, s)")
-        check_info(self.counts, [torch.int64], self.device, [self.depth])
-        check_info(self.main_count, [torch.int64], self.device, ())
+        check_info(self.counts, [_COUNT_DTYPES[self.mask.dtype]], self.device, [self.depth])
+        check_info(self.main_count, [self.counts.dtype], self.device, ())
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,16 @@ def targets(
     sharding, depth = problem.sharding, problem.depth
     rows, device = labels.shape[0], labels.device
     length, total = sharding.length, sharding.global_length
-    # A label and its mask bit share a word, so that one collective carries both.
-    words = (2 * labels.long() + (loss_mask != 0)).contiguous()
+    if problem.ignore_index is not None:
+        loss_mask = loss_mask.masked_fill(labels == problem.ignore_index, 0)
+    # A label and its mask bit share a word, and a weight takes a second: one collective for all.
+    planes = [2 * labels.long() + (loss_mask != 0)]
+    if problem.weighted:
+        planes.append(loss_mask.double().view(torch.int64))
+    words = torch.stack(planes, -1).contiguous()
     if problem.group_name:
         words = all_gather(words, problem.group_name)
-    words = words.view(sharding.ranks, rows, length).transpose(0, 1).reshape(rows, total)
+    words = words.view(sharding.ranks, rows, length, len(planes)).transpose(0, 1).flatten(1, 2)
 
     position = torch.arange(total, device=device)
     start, end = torch.zeros_like(position), torch.full_like(position, total)
@@ -35,12 +40,16 @@ def targets(
     stored_at = _zigzag_places(position, start, end, sharding) if sharding.zigzag else position
     ahead = position + torch.arange(depth + 1, device=device)[:, None]
     shifted = words[:, stored_at[ahead.clamp(max=total - 1)]].transpose(0, 1)
-    shifted = shifted.where(((ahead < end) & ~malformed)[:, None], 0)
-    counts = (shifted & 1).sum((1, 2)).masked_fill(malformed, -1)
+    shifted = shifted.where(((ahead < end) & ~malformed)[:, None, :, None], 0)
+    if problem.weighted:
+        mask = shifted[..., 1].view(torch.float64).float()
+    else:
+        mask = (shifted[..., 0] & 1).bool()
+    counts = mask.sum((1, 2)).masked_fill(malformed, torch.nan if problem.weighted else -1)
 
     own = stored_at.argsort()[sharding.rank * length : (sharding.rank + 1) * length]
-    shifted = shifted[1:, :, own].contiguous()
-    return (shifted >> 1).to(labels.dtype), (shifted & 1).bool(), counts
+    shifted = (shifted[1:, :, own, 0] >> 1).to(labels.dtype)
+    return shifted.contiguous(), mask[1:, :, own].contiguous(), counts
 
 
 def forward(
@@ -52,8 +61,8 @@ def forward(
     factor: float,
 ) -> tuple[Tensor, Tensor]:
     dtype = arithmetic_dtype(problem.dtype)
-    stacked = torch.stack(losses).view(mask.shape)
-    means = stacked.where(mask, 0).sum((1, 2), dtype=dtype) / _divisors(counts, dtype)
+    stacked = torch.stack(losses).view(mask.shape).to(dtype)
+    means = (stacked.where(mask != 0, 0) * mask).sum((1, 2)) / _divisors(counts, dtype)
     loss = factor / len(counts) * means.sum()
     return loss if main_count is None else loss * main_count, means.detach()
 
@@ -69,7 +78,7 @@ def backward(
     scale = loss_grad * (factor / len(counts)) / _divisors(counts, loss_grad.dtype)
     if main_count is not None:
         scale = scale * main_count
-    grad = scale[:, None, None].where(mask | (counts < 0)[:, None, None], 0)
+    grad = (scale[:, None, None] * mask).where((mask != 0) | _is_poisoned(counts)[:, None, None], 0)
     return (grad.to(problem.dtype).contiguous(),)
 
 
@@ -83,4 +92,9 @@ def _zigzag_places(position: Tensor, start: Tensor, end: Tensor, sharding: Shard
 
 
 def _divisors(counts: Tensor, dtype: torch.dtype) -> Tensor:
-    return counts.clamp(min=1).to(dtype).masked_fill(counts < 0, torch.nan)
+    return counts.clamp(min=1).to(dtype).masked_fill(_is_poisoned(counts), torch.nan)
+
+
+def _is_poisoned(counts: Tensor) -> Tensor:
+    """By malformed boundaries."""
+    return counts.isnan() if counts.is_floating_point() else counts < 0

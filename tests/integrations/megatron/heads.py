@@ -19,7 +19,7 @@ class HeadResult(NamedTuple):
     logged: dict[str, float]
 
 
-class _Log(dict):
+class Log(dict):
     def add_scalar(self, name, value, _iteration):
         self[name] = float(value)
 
@@ -54,7 +54,7 @@ def run_heads(config, labels, loss_mask, **arguments):
     assert torch.equal(main, arguments.get("main_hidden_states", states[0]))
     main.backward(torch.zeros_like(main))
 
-    log = _Log()
+    log = Log()
     MTPLossLoggingHelper.track_mtp_metrics(1.0, 0, log)
     MTPLossLoggingHelper.reset_metrics_tracker()
     return HeadResult(states.grad, weight.grad, seen, [each.grad for each in losses], dict(log))

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -29,6 +27,19 @@ def pack(boundaries, padded=None):
 
 def plain():
     return *batch(), {}
+
+
+def weights():
+    labels, mask = batch()
+    return labels, mask * (labels % 4 + 1) / 4, {}
+
+
+def weights_and_an_input_mask():
+    return *weights()[:2], input_mask()[2]
+
+
+def boolean_mask():
+    return batch()[0], batch()[1].bool(), {}
 
 
 def no_mask():
@@ -90,6 +101,9 @@ def compare(inputs, backend=None, **fields):
     "inputs",
     [
         plain,
+        weights,
+        weights_and_an_input_mask,
+        boolean_mask,
         no_mask,
         no_labels,
         input_mask,
@@ -126,7 +140,6 @@ def padded_pack_without_a_mask():
     ("inputs", "fields", "named"),
     [
         (plain, {"mtp_kl_loss_weight": 0.5}, "mtp_kl_loss_weight"),
-        (plain, {"mtp_loss_early_backward": True}, "mtp_loss_early_backward"),
         (padded_pack_without_a_mask, {}, "no loss_mask"),
     ],
 )
@@ -144,16 +157,19 @@ def test_a_mask_of_zeros_gives_zeros():
 
 
 @pytest.mark.parametrize("per_token", [False, True])
-def test_weights_in_the_mask_are_never_silently_dropped(per_token):
-    config = tiny_config(mtp_num_layers=2, calculate_per_token_loss=per_token)
+def test_an_early_backward_ends_each_depth_before_the_next_begins(per_token):
+    launched = compare(weights, mtp_loss_early_backward=True, calculate_per_token_loss=per_token)
+    assert launched[2:] == ["mtp_sum", "mtp_finish", "mtp_backward"] * 2
+
+
+def test_a_bad_weight_can_be_named():
     labels, mask = batch()
-    mask[0, 3] = 0.5
-    with patch():
-        result = run_heads(config, labels, mask)
-    assert math.isnan(result.logged["mtp_1 loss"])
-    assert result.weight_grad.isnan().any()
-    with patch(check=True), pytest.raises(ValueError, match=r"loss_mask\[0, 3\] is 0.5"):
-        run_heads(config, labels, mask)
-    with patch(mtp_loss=False):
-        kept = run_heads(config, labels, mask)
-    assert_same_as_megatron(kept, run_heads(config, labels, mask))
+    mask[0, 3] = -1
+    with patch(check=True), pytest.raises(ValueError, match=r"loss_mask\[0, 3\] is -1"):
+        run_heads(tiny_config(mtp_num_layers=2), labels, mask)
+
+
+def test_megatrons_own_loss_can_be_kept():
+    with patch(mtp_loss=False), record() as activity:
+        run_heads(tiny_config(mtp_num_layers=2), *batch())
+    assert not activity.kernel_names

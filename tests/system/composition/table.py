@@ -247,6 +247,21 @@ TABLE = {
             "cu_seqlens": boundaries,
         },
     ),
+    "mtp_targets and mtp_loss with weights": Entry(
+        "mtp_targets mtp_loss",
+        lambda backend, number, token_losses, **tensors: ops.mtp_loss(
+            token_losses,
+            ops.mtp_targets(**tensors, depth=DEPTH, ignore_index=1, weighted=True, backend=backend),
+            factor=1.0,
+            backend=backend,
+        ),
+        {
+            "token_losses": positive(DEPTH, 1, TOKENS),
+            "labels": integers(1, 5, 1, TOKENS),
+            "loss_mask": positive(1, TOKENS),
+        },
+        "token_losses",
+    ),
     "mtp_loss": Entry(
         "mtp_loss",
         mtp_loss,

@@ -39,6 +39,9 @@ class Case:
     steps: int = 1
 
     backend: str = "cuda"  # or "triton", or "stock" for Megatron's own modules
+    cross_entropy: str | None = None  # "logits" or "linear"
+    tied: bool = False  # the output layer has the embedding's weight
+    into_main_grad: bool = False  # the output layer's gradient_accumulation_fusion
     exact: bool = False
     dict_output: bool = False
     config: tuple = ()  # more (field, value) pairs for TransformerConfig
@@ -110,6 +113,8 @@ def initial_weights(case):
         "output_layer": (VOCAB, HIDDEN),
         "decoder.final_layernorm": (HIDDEN,),
     }
+    if case.tied:
+        del shapes["output_layer"]
     for layer, is_moe in enumerate(case.moe_layers):
         shapes |= _layer_shapes(f"decoder.layers.{layer}", is_moe)
     for depth in range(case.mtp):

@@ -97,5 +97,6 @@ def assert_matches_reference(case, ranks):
 def assert_kernels_ran(case, ranks):
     launched = " ".join(set().union(*(rank.kernels for rank in ranks)))
     wanted = {"rms_norm": True, "router": case.has_moe, "mtp": case.mtp > 0}
+    wanted["cross_entropy"] = case.cross_entropy is not None
     for family, is_used in wanted.items():
         assert (family in launched) == (is_used and case.backend != "stock"), (family, launched)

@@ -93,7 +93,10 @@ def build(case):
         post_process=parallel_state.is_pipeline_last_stage(),
         position_embedding_type="none",
         mtp_block_spec=mtp,
+        share_embeddings_and_output_weights=case.tied,
     ).cuda()
+    if case.into_main_grad and gpt.post_process:  # the other layers would need Apex for it
+        gpt.output_layer.gradient_accumulation_fusion = True
     weights = sizes.initial_weights(case)
     with torch.no_grad():
         for place, parameter in placed_parameters(gpt, case).items():

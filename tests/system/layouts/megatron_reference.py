@@ -146,7 +146,10 @@ class _Forward:
         return values.roll(-1, 1) * continues
 
     def cross_entropy(self, x, labels, mask):
-        losses = F.cross_entropy(self.linear("output_layer", x).mT, labels, reduction="none")
+        layer = (
+            "output_layer" if "output_layer.weight" in self.weights else "embedding.word_embeddings"
+        )
+        losses = F.cross_entropy(self.linear(layer, x).mT, labels, reduction="none")
         return _TokenLoss((losses * mask).sum(), mask.sum())
 
     def linear(self, name, x):

@@ -31,7 +31,11 @@ def train(case):
             expert_model_parallel_size=case.ep,
             expert_tensor_parallel_size=case.expert_tp,
         ),
-        patch(mtp_loss=not is_stock, backend=None if is_stock else case.backend),
+        patch(
+            mtp_loss=not is_stock,
+            cross_entropy=case.cross_entropy,
+            backend=None if is_stock else case.backend,
+        ),
     ):
         return _train(case)
 

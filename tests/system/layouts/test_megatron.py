@@ -12,6 +12,10 @@ from tests.system.layouts.megatron_case import MICROBATCHES, Case
 pytestmark = matrix.needs_megatron
 
 MOE_MTP = {"moe_layers": (0, 1), "mtp": 2}
+MTP = {"mtp": 2}
+TP_CP_SP = {"tp": 2, "cp": 2, "sp": True}
+INTO_MAIN_GRAD = {"cross_entropy": "linear", "into_main_grad": True}
+EARLY_BACKWARD = (("mtp_loss_early_backward", True),)
 UNEVEN = {"batch": "uneven", "per_token": True}
 FULL_RECOMPUTE = (
     ("recompute_granularity", "full"),
@@ -39,7 +43,7 @@ CASES = [
     Case("TP=1"),
     Case("TP=2", tp=2, backend="triton"),
     Case("TP=2, SP", tp=2, sp=True, ddp=OVERLAP),
-    Case("TP=2, SP, bf16", tp=2, sp=True, dtype=torch.bfloat16),
+    Case("TP=2, SP, bf16", tp=2, sp=True, dtype=torch.bfloat16, cross_entropy="linear"),
     Case("TP=2, SP, fused residual, norm recompute", tp=2, sp=True, config=NORM_OPTIONS),
     Case("CP=2", cp=2, backend="triton", **MOE_MTP),
     Case("PP=2, MoE and MTP on the second stage only", pp=2, **MOE_MTP),
@@ -56,6 +60,25 @@ CASES = [
         grad_scale=8,
         moe_layers=(1, 1),
         mtp=1,
+    ),
+    Case("TP=2, loss from logits, tied", tp=2, cross_entropy="logits", tied=True, **MTP),
+    Case("TP=2, linear loss, main_grad", tp=2, ddp=OVERLAP, **INTO_MAIN_GRAD, **MTP),
+    Case(
+        "TP=2 x CP=2, SP, loss from logits, early backward",
+        cross_entropy="logits",
+        config=EARLY_BACKWARD,
+        grad_scale=1024,
+        backend="triton",
+        **TP_CP_SP,
+        **MTP,
+    ),
+    Case(
+        "TP=2 x CP=2, SP, linear loss, tied",
+        tied=True,
+        **INTO_MAIN_GRAD,
+        **TP_CP_SP,
+        **UNEVEN,
+        **MTP,
     ),
     Case("exact, TP=2", tp=2, exact=True, backend="triton"),
     Case("exact, TP=2 x CP=2, SP", tp=2, cp=2, sp=True, exact=True),

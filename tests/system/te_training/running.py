@@ -33,24 +33,26 @@ class Run(NamedTuple):
     printed: str
 
 
-def train(cases, backend, *, with_stock=True):
+def train(cases, backend, *, with_stock=True, flags=()):
     """Without a stock run before it, the script is the first to import TE and Megatron."""
     if reason := te_stand_in.unavailable_reason():
         pytest.skip(reason)
     if not find_spec("megatron"):
         pytest.skip("needs megatron-core")
     ranks = 1 if cases[0].layout == "alone" else 2
-    return run_ranks(_on_rank, ranks, cases, backend, with_stock, timeout=3600)
+    return run_ranks(
+        _on_rank, ranks, cases, ["--backend", backend, *flags], with_stock, timeout=3600
+    )
 
 
-def _on_rank(rank, ranks, cases, backend, with_stock):
+def _on_rank(rank, ranks, cases, flags, with_stock):
     te_stand_in.install()
     also_in_bf16 = {*cases, *(case._replace(precision="bf16") for case in cases)}
     with tempfile.NamedTemporaryFile() as file:
         sys.argv = [SCRIPT, file.name, *sorted(map(str, also_in_bf16))]
         stock = runpy.run_path(SCRIPT, run_name="__main__")["results"] if with_stock else None
         with contextlib.redirect_stderr(io.StringIO()) as printed:
-            launcher.main(["--backend", backend, SCRIPT, file.name, *map(str, cases)])
+            launcher.main([*flags, SCRIPT, file.name, *map(str, cases)])
         return Run(pickle.load(file), stock, printed.getvalue())
 
 

@@ -20,6 +20,7 @@ def test_training_matches_the_unpatched_run(cases):
 
 def test_a_hybrid_model_whose_script_is_the_first_to_import_te():
     case = Case("hybrid", "bf16")
-    runs = running.train([case], "cuda", with_stock=False)
+    runs = running.train([case], "cuda", with_stock=False, flags=["--cross-entropy", "linear"])
+    assert "cross_entropy_backward" in runs[0].ours[str(case)].kernels
     running.assert_reported(runs, [case])
     running.assert_taken_over(runs[0].ours[str(case)], case)
