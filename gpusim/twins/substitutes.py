@@ -56,6 +56,16 @@ def _histogram(operator: Any, x: torch.Tensor, *args: Any, **out: Any) -> Any:
     return operator(x.double(), *args).to(x.dtype)
 
 
+def _depthwise_convolution(
+    _operator: Any, x: Any, weight: Any, _size: Any, bias: Any, *geometry: Any, **out: Any
+) -> Any:
+    """torch's choice on a GPU without cuDNN. It sums in fp32, and its result is contiguous."""
+    wide = map(_widened, (x, weight, bias))
+    y = torch.nn.functional.conv2d(*wide, *geometry, groups=x.shape[1])  # type: ignore[call-overload]
+    y = y.to(x.dtype).contiguous()
+    return out["out"].resize_(y.shape).copy_(y) if out else y
+
+
 def _decomposed(operator: Any, *args: Any) -> Any:
     from torch._decomp import decomposition_table
 
@@ -73,6 +83,7 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "_log_softmax_backward_data": _softmax_backward,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
+    "_conv_depthwise2d": _depthwise_convolution,
     "histc": _histogram,
     "_fused_rms_norm_backward": _decomposed,
 }

@@ -58,6 +58,25 @@ def test_a_model_trains_as_on_the_cpu():
     torch.testing.assert_close(on_gpu.state_dict(), on_cpu.state_dict(), check_device=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_depthwise_convolution_and_its_gradients(dtype):
+    def results(device, dtype):
+        generator = torch.Generator().manual_seed(0)
+        leaves = [
+            torch.randint(-3, 4, shape, generator=generator).to(device, dtype).requires_grad_()
+            for shape in ((2, 3, 7), (6, 1, 4), (6,))
+        ]
+        y = F.conv1d(*leaves, padding=3, dilation=2, groups=3)
+        return [each.double() for each in (y, *torch.autograd.grad(y.sum(), leaves))]
+
+    with gpusim.record() as record:
+        found = results("cuda", dtype)
+    assert "aten::_conv_depthwise2d" in record.torch_ops
+    # Small whole numbers, so that every sum is exact.
+    expected = results("cpu", torch.float64)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+
+
 def test_a_histogram_of_integers():
     counts = torch.histc(torch.tensor([0, 2, 2, 3], device="cuda"), 4, 0, 3)
     assert (counts.dtype, counts.tolist()) == (torch.int64, [1, 0, 2, 1])
