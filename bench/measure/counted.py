@@ -36,7 +36,7 @@ def measure(provider: str, case: Case) -> dict[str, Figures]:
 
 
 def _count(case: Case, which: str, run: Callable[[], Any]) -> tuple[Any, Figures]:
-    with gpusim.record() as record, _operator_traffic() as operators:
+    with gpusim.record() as record, operator_traffic() as operators:
         results = run()
     launches = record.launches
     moved = sum(launch.bytes_read + launch.bytes_written for launch in launches)
@@ -75,7 +75,7 @@ def _kernel_figures(launches: Sequence[gpusim.Launch], case: Case) -> Figures:
 
 
 @contextmanager
-def _operator_traffic() -> Iterator[list[int]]:
+def operator_traffic() -> Iterator[list[int]]:
     """The least that each of torch's own operators moves: its arguments and results.
 
     The simulator cannot see into them, and a dispatch mode would change what providers do.

@@ -28,7 +28,7 @@ def build(settings: str | None, case: Case, _sm_margin: int) -> Implementation:
 
 def layer(settings: str | None, hidden: int, dtype: torch.dtype) -> Any:
     module = torch.nn.RMSNorm(hidden, EPS, device="cuda", dtype=dtype)
-    return module if settings is None else torch.compile(module, **_arguments(settings))
+    return module if settings is None else torch.compile(module, **compile_arguments(settings))
 
 
 def compiled(function: Callable[..., Any], settings: str) -> Implementation:
@@ -37,10 +37,10 @@ def compiled(function: Callable[..., Any], settings: str) -> Implementation:
 
     torch.compiler.reset()
     torch._functorch.config.donated_buffer = False  # or a backward could not be repeated
-    return Implementation(torch.compile(function, **_arguments(settings)), is_compiled=True)
+    return Implementation(torch.compile(function, **compile_arguments(settings)), is_compiled=True)
 
 
-def _arguments(settings: str) -> dict[str, Any]:
+def compile_arguments(settings: str) -> dict[str, Any]:
     # A tuning that was stored while other processes shared the GPU must not be reused.
     options = {"autotune_local_cache": False}
     if settings == "best":

@@ -33,6 +33,10 @@ def _as_input(x: Tensor, _weight: Tensor | None) -> torch.dtype:
     return x.dtype
 
 
+def _as_weight(x: Tensor, weight: Tensor | None) -> torch.dtype:
+    return (x if weight is None else weight).dtype
+
+
 def _as_promoted(x: Tensor, weight: Tensor | None) -> torch.dtype:
     if weight is None or weight.dtype == x.dtype:
         return x.dtype
@@ -51,4 +55,5 @@ OUTPUT_DTYPES: dict[str, _Rule] = {
     "promoted": _as_promoted,
     "te": _as_te,
     "torch": _as_torch,
+    "weight": _as_weight,
 }

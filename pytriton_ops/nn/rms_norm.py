@@ -39,8 +39,8 @@ class RMSNorm(nn.Module):
         group_size: The mean runs over each run of this many columns. See `rms_norm`.
         rounding: Where to round on the way, in order to match a model's own code. See `rms_norm`.
         round_before_weight: Short for `rounding="before_weight"`, which is Llama's order.
-        output_dtype: "te" (the autocast dtype, else the weight's), "input", "promoted" (that of
-            input * weight) or "torch" (that of `torch.nn.RMSNorm`).
+        output_dtype: "te" (the autocast dtype, else the weight's), "input", "weight", "promoted"
+            (that of input * weight) or "torch" (that of `torch.nn.RMSNorm`).
         returns_residual: Return (y, x), and add x's second gradient inside the backward kernel.
         extra_state: Whether the state dict has TE's empty `_extra_state`. Loading never needs it.
         fuse_wgrad_accumulation: Add the weight's gradient straight to an fp32 `weight.main_grad`.

@@ -101,7 +101,7 @@ def test_a_torch_operator_is_charged_its_arguments_and_results_once(monkeypatch)
 def test_a_torch_operator_reads_a_broadcast_operand_again_after_l2_has_passed(share_of_l2, reads):
     size = int(share_of_l2 * torch.cuda.get_device_properties(0).L2_cache_size)
     x = torch.zeros(2, size, dtype=torch.uint8, device="cuda")
-    with counted._operator_traffic() as traffic:
+    with counted.operator_traffic() as traffic:
         x + x[0]
         x + x[:, :1]  # each of these is used up before the next is read
     assert traffic == [2 * x.nbytes + reads * size, 2 * x.nbytes + 2]

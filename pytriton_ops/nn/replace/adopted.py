@@ -15,26 +15,32 @@ import torch
 from torch import Tensor, fx, nn
 from torch.compiler import is_compiling
 
+from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.replace.candidates import forward_arguments
-from pytriton_ops.nn.replace.convention import Convention
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
-
-# The original's forward knows nothing of a change to these.
-PROBED_SETTINGS = (
-    *Convention._fields,
-    "returns_residual",
-    "fuse_wgrad_accumulation",
-    "exact_weight_grad",
-)
 
 
 class Adopted(RMSNorm):
     _original: type[nn.Module]
     _original_forward: Callable[..., Any]
     _input_names: tuple[str, ...]
-    _probed_settings: list[Any] | None = None  # None where the original must never serve
+    _our_forward: Callable[..., Any] = RMSNorm.forward
+
+    # The original knows nothing of a change to these, and then no longer serves.
+    _PROBED: ClassVar[tuple[str, ...]] = (
+        "eps",
+        "zero_centered_gamma",
+        "group_size",
+        "rounding",
+        "round_before_weight",
+        "output_dtype",
+        "returns_residual",
+        "fuse_wgrad_accumulation",
+        "exact_weight_grad",
+    )
+    _probed_values: list[Any] | None = None  # None where it never serves
 
     __jit_unused_properties__: ClassVar[list[str]] = [
         name for name, member in vars(RMSNorm).items() if isinstance(member, property)
@@ -65,7 +71,7 @@ class Adopted(RMSNorm):
         if (is_compiling() or torch_private.is_jit_tracing()) and self._is_left_to_tracer():
             return self._original_forward(*inputs)
         try:
-            return RMSNorm.forward(self, *inputs)
+            return self._our_forward(*inputs)
         except Refusal:
             raise
         except (TypeError, ValueError) as error:
@@ -83,7 +89,7 @@ class Adopted(RMSNorm):
         return *inputs, *[named[name] for name in names]
 
     def _original_can_serve(self) -> bool:
-        return self._probed_settings == [getattr(self, name) for name in PROBED_SETTINGS]
+        return self._probed_values == [getattr(self, name) for name in self._PROBED]
 
     def _is_left_to_tracer(self) -> bool:
         """A compiler fuses the original's operators with their neighbours, which it cannot do
@@ -123,6 +129,7 @@ class Adopted(RMSNorm):
                 f"{self!r} cannot be scripted; expected the settings that replace_rmsnorm found"
             )
         self._step_down((), "TorchScript cannot compile the calls of its kernels")
+        self._last_call = None  # TorchScript would fail to find this tuple's type
         return self
 
     def _step_down(self, inputs: tuple[Any, ...], obstacle: str) -> None:
@@ -136,6 +143,11 @@ class Adopted(RMSNorm):
         return _blank, (self._original,), self.__getstate__()
 
 
+class AdoptedGated(Adopted, GatedRMSNorm):
+    _our_forward = GatedRMSNorm.forward
+    _PROBED = (*Adopted._PROBED, "activation", "gate_first")
+
+
 @torch_private.run_while_tracing
 def _environment_names_a_backend() -> bool:
     return bool(os.environ.get(BACKEND_VARIABLE))
@@ -143,17 +155,19 @@ def _environment_names_a_backend() -> bool:
 
 @functools.cache
 def adopted_class(original: Any) -> Any:
+    names = forward_arguments(original)
     members = {
         "__module__": original.__module__,  # FX keeps a class of torch's whole
         "_original": original,
         "_original_forward": original.forward,
-        "_input_names": forward_arguments(original),
+        "_input_names": names,
         "forward": _forward_like(original.forward),
     }
     if hasattr(original, "reset_parameters"):
         members["reset_parameters"] = original.reset_parameters
+    base = Adopted if len(names) == 1 else AdoptedGated
     # Frameworks choose how to initialise and shard a module by what its class's name contains.
-    return type(f"Fused{original.__name__}", (Adopted, original), members)
+    return type(f"Fused{original.__name__}", (base, original), members)
 
 
 def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:

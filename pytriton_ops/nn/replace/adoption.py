@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from pytriton_ops.nn.replace import forwards
-from pytriton_ops.nn.replace.adopted import PROBED_SETTINGS, adopted_class
+from pytriton_ops.nn.replace.adopted import adopted_class
 from pytriton_ops.nn.replace.convention import Convention
 from pytriton_ops.nn.rms_norm import RMSNorm
 
@@ -17,7 +17,7 @@ from pytriton_ops.nn.rms_norm import RMSNorm
 class Adoption:
     """Holds all that the change needs, so that nothing can fail once the first module changes."""
 
-    def __init__(self, module: nn.Module, kind: type[RMSNorm], settings: dict[str, Any]) -> None:
+    def __init__(self, module: nn.Module, kind: Any, settings: dict[str, Any]) -> None:
         self.module, self.kind, self.settings = module, kind, settings
 
     def apply(self) -> None:
@@ -42,7 +42,7 @@ class Adoption:
 
     def undo(self) -> None:
         module, attributes = self.module, vars(self.module)
-        for name in (*self.settings, "_exact_sum"):
+        for name in (*self.settings, "_exact_sum", "_last_call"):
             attributes.pop(name, None)
         attributes.update(self._before)
         if not self._had_weight:
@@ -51,7 +51,7 @@ class Adoption:
         forwards.rebind(module, self.kind.forward, self._forward)
 
     def let_original_serve(self) -> None:
-        self.settings["_probed_settings"] = [self.settings[name] for name in PROBED_SETTINGS]
+        self.settings["_probed_values"] = [self.settings[name] for name in self.kind._PROBED]
 
 
 def adoption_of(
@@ -74,8 +74,8 @@ def adoption_from_te(module: Any, convention: Convention, backend: str | None) -
 def _settings(
     module: nn.Module, shape: tuple[int, ...], convention: Convention, backend: str | None
 ) -> dict[str, Any]:
-    """The attributes that `RMSNorm.__init__` sets."""
-    template = RMSNorm(1, device="meta", backend=backend, **convention._asdict())
+    """The attributes that our module's constructor sets."""
+    template = convention.module(shape or (1,), device="meta", backend=backend)
     template.sequence_parallel = getattr(module, "sequence_parallel", None)
     of_any_module = vars(nn.Module())
     settings = {name: value for name, value in vars(template).items() if name not in of_any_module}

@@ -25,12 +25,10 @@ def may_be_rms_norm(module: nn.Module) -> bool:
 
 
 def check_is_plain(module: nn.Module) -> None:
-    """A replacement takes one tensor, and holds a weight at most."""
+    """A replacement takes a tensor and perhaps its gate, and holds a weight at most."""
     arguments = forward_arguments(type(module))
-    if "gated" in type(module).__name__.lower() or any("gate" in name for name in arguments):
-        raise Unsuitable("it is gated")
-    if len(arguments) != 1:
-        raise Unsuitable(f"its forward takes ({', '.join(arguments)}), and not just one tensor")
+    if len(arguments) not in (1, 2):
+        raise Unsuitable(f"its forward takes ({', '.join(arguments)}): not a tensor and its gate")
     if extras := _extras(module):
         raise Unsuitable(f"it holds more than a weight Parameter: {', '.join(extras)}")
 

@@ -19,12 +19,17 @@ TRACES = ("_kernel_repo", "extra_repr", "_get_name")
 WRAPPING = ("forward", "_old_forward", "_hf_hook")  # these differ between modules that are alike
 
 
-def running_forward(module: nn.Module) -> Forward:
-    """The function that a call of the module reaches, behind any wrapper."""
-    bound = _bound_functions(module)
+def reached_functions(module: nn.Module) -> list[Forward]:
+    """The function that a call of the module reaches or, behind a wrapper, those that it may."""
     if "forward" not in vars(module):
-        return type(module).forward
-    for function in [bound["forward"]] if "forward" in bound else bound.values():
+        return [type(module).forward]
+    bound = _bound_functions(module)
+    return [bound["forward"]] if "forward" in bound else list(bound.values())
+
+
+def running_forward(module: nn.Module) -> Forward:
+    """A norm's own forward, or the kernel's that stands for it."""
+    for function in reached_functions(module):
         if function is type(module).forward or is_ligers(function) or _is_hubs(module, function):
             return function
     raise Unsuitable("its forward has been patched")

@@ -9,10 +9,10 @@ def liger_convention(module: Any) -> Convention:
     """Of a `LigerRMSNorm`, or of a module to which Liger has bound that class's forward."""
     eps = module.variance_epsilon
     if not getattr(module, "with_scale", True) or module.weight is None:
-        return Convention(eps, False, False, False, "input")
+        return Convention(eps, elementwise_affine=False)
     offset, mode = module.offset, module.casting_mode
     if (mode, offset) not in (("llama", 0), ("gemma", 0), ("gemma", 1)):
         raise Unsuitable(
             f"Liger's casting mode {mode!r} with offset {offset} is no known convention"
         )
-    return Convention(eps, True, offset == 1, mode == "llama", "input")
+    return Convention(eps, True, offset == 1, "before_weight" if mode == "llama" else "once")

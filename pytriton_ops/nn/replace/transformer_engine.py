@@ -26,7 +26,7 @@ def te_convention(module: Any, ancestors: Iterable[nn.Module]) -> Convention:
             raise Unsuitable(f"it overrides the {method} of TE's RMSNorm")
     if any(isinstance(parent, ops.Sequential | ops.FusibleOperation) for parent in ancestors):
         raise Unsuitable("TE fuses it with its neighbours in a te.ops.Sequential")
-    return Convention(module.eps, True, bool(module.zero_centered_gamma), False, "te")
+    return Convention(module.eps, True, bool(module.zero_centered_gamma), output_dtype="te")
 
 
 def _ops() -> Any:

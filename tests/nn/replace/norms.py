@@ -27,3 +27,9 @@ class GemmaRMSNorm(nn.Module):
 
     def forward(self, x):
         return (self.xhat(x.float()) * (1 + self.weight.float())).type_as(x)
+
+
+class MambaRMSNormGated(GemmaRMSNorm):
+    def forward(self, x, gate):
+        gated = x.float() * nn.functional.silu(gate.float())
+        return self.weight * self.xhat(gated).to(x.dtype)

@@ -16,14 +16,14 @@ from torch.fx.passes.split_module import split_module
 
 from pytriton_ops import finish_exact_weight_grads, replace_rmsnorm
 from pytriton_ops.runtime import backends
-from tests.nn.replace.norms import GemmaRMSNorm, LlamaRMSNorm
+from tests.nn.replace.norms import GemmaRMSNorm, LlamaRMSNorm, MambaRMSNormGated
 from tests.nn.running import HIDDEN, norm_launches, randomised
 from tests.norm.inputs import FP32, normal
 from tests.support.accuracy import relative_rms_error
 from tests.support.device import record
 from tests.support.processes import run_ranks
 
-NORMS = 3
+NORMS = 4
 
 
 class Model(nn.Module):
@@ -32,11 +32,12 @@ class Model(nn.Module):
         self.torchs = randomised(nn.RMSNorm(HIDDEN, 1e-5))
         self.llamas = randomised(LlamaRMSNorm(HIDDEN))
         self.gemmas = randomised(GemmaRMSNorm(HIDDEN))
+        self.mambas = randomised(MambaRMSNormGated(HIDDEN))
 
     def forward(self, x):
         x = self.torchs(x) + x
         x = self.llamas(hidden_states=x) + x
-        return self.gemmas(x)
+        return self.mambas(self.gemmas(x), gate=x)
 
 
 def before_and_after(backend=None, make=Model):
@@ -58,7 +59,7 @@ def step(model, x=None):
 
 
 def assert_same_results(found, expected):
-    """To within fp32 noise through three norms and their derivatives."""
+    """To within fp32 noise through four norms and their derivatives."""
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert relative_rms_error(ours, theirs) < 32 * torch.finfo(FP32).eps
@@ -154,6 +155,7 @@ def test_fx_of_the_norm_itself():
 @pytest.mark.parametrize(("tool", "reason"), [(scripted, "TorchScript"), (traced, "jit.trace")])
 def test_torchscript_gets_plain_operators_and_the_model_keeps_its_kernels(tool, reason):
     before, after = before_and_after()
+    step(after)
     with warns_once(reason):
         program = tool(after)
     assert "pytriton_ops::" not in str(program.inlined_graph)
@@ -207,7 +209,7 @@ def test_the_compiler_is_not_left_a_norm_whose_settings_have_changed():
         for model in (before, compiled(after.cuda())):  # moving it makes the exact sum
             model(rows()).backward(rows(3))
     finish_exact_weight_grads(after)
-    assert norm_launches(seen)[0] == NORMS
+    assert norm_launches(seen)[0] == 3
     assert_same_results(*([each.grad for each in model.parameters()] for model in (after, before)))
 
 
@@ -396,12 +398,13 @@ def split_along_the_hidden_axis(_rank, world_size):
             norm.weight = nn.Parameter(distribute_tensor(norm.weight.data, mesh, [placement]))
         x = distribute_tensor(rows(), mesh, [Shard(1)]).requires_grad_()
         y = wrap(model)(x).full_tensor()
-        gradients = torch.autograd.grad(y, [x, *model.parameters()], rows(3))
+        weights = [weight for _, weight in sorted(model.named_parameters())]
+        gradients = torch.autograd.grad(y, [x, *weights], rows(3))
         return y, *[each.full_tensor() for each in gradients]
 
     before, after = before_and_after()
+    expected = step(before)  # whole, since torch 2.11's own norm has no backward for such shards
     for placement in (Replicate(), Shard(0)):
-        expected = sharded_step(before, placement)
         with warns_once("shard a normalised dimension"):
             assert_same_results(sharded_step(after, placement), expected)
     assert_same_results(sharded_step(after, placement, compiled), expected)

@@ -49,9 +49,10 @@ FAMILIES = {  # the settings, and the number of norms
 }
 
 
-def tiny(family, dtype=FP32):
+def tiny(family, dtype=FP32, **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **DENSE, **FAMILIES[family][0])
+    settings = {**DENSE, **FAMILIES.get(family, [{}])[0], **settings}
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -129,19 +130,6 @@ def norm_class(name, suffix, folder=None):
     return getattr(
         importlib.import_module(f"transformers.models.{folder}.modeling_{folder}"), name + suffix
     )
-
-
-def test_gated_and_t5_norms_are_left_and_a_weightless_one_is_replaced():
-    model = torch.nn.ModuleDict(
-        {
-            "gated": norm_class("Qwen3Next", "RMSNormGated", "qwen3_next")(HIDDEN),
-            "t5": norm_class("T5", "LayerNorm")(HIDDEN),
-            "weightless": norm_class("Gemma4", "RMSNorm")(HIDDEN, with_scale=False),
-        }
-    )
-    report = replace_rmsnorm(model)
-    assert list(report.replaced) == ["weightless"] and model.weightless.weight is None
-    assert "gated" in report.left["gated"] and "no known convention" in report.left["t5"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytriton_ops import RMSNorm, replace_rmsnorm
+from pytriton_ops import GatedRMSNorm, RMSNorm, replace_rmsnorm
+from pytriton_ops.runtime import backends
 from tests.nn.running import HIDDEN, norm_launches, randomised, run_and_check
 from tests.norm.inputs import BF16, FP32, normal
 from tests.support.accuracy import assert_same_bits
 from tests.support.device import record
+
+pytestmark = pytest.mark.filterwarnings("ignore:replace_rmsnorm replaced nothing")
 
 
 def xhat(x, eps=1e-6):
@@ -87,8 +90,8 @@ NEAR_MISSES = {
     ),
     "centred": (lambda x, w: F.layer_norm(x, w.shape, w), "in float32"),
     "scaled": (lambda x, w: plain(x, w * 1.001), "in float32"),
-    "grouped": (
-        lambda x, w: (xhat(x.unflatten(-1, (2, -1))).flatten(-2) * w).to(x.dtype),
+    "interleaved groups": (
+        lambda x, w: (xhat(x.unflatten(-1, (-1, 2)).mT).mT.flatten(-2) * w).to(x.dtype),
         "in float32",
     ),
     "always float32": (lambda x, w: xhat(x) * w, "in bfloat16"),
@@ -111,9 +114,85 @@ def test_what_matches_no_convention_is_left(formula, reason):
     assert type(norm) is SomeRMSNorm and vars(norm) == before
 
 
-class OptionalGateRMSNorm(SomeRMSNorm):
-    def forward(self, x, gate=None):
-        return super().forward(x if gate is None else x * gate)
+class GatedByRMSNorm(SomeRMSNorm):
+    def forward(self, x, z=None):
+        return self.formula(x, self.weight, z)
+
+
+def gate_last(activation):
+    return lambda x, w, z: (xhat(x) * w * activation(z.float())).to(x.dtype)
+
+
+def mamba2(x, w, z):
+    gated = x if z is None else x * F.silu(z.float())
+    return w * grouped(gated).to(x.dtype)
+
+
+def grouped(x):
+    return xhat(x.unflatten(-1, (-1, 32))).flatten(-2)
+
+
+def qwen(x, w, z):
+    return (w * xhat(x).to(x.dtype) * F.silu(z.float())).to(x.dtype)
+
+
+def t5(x, w):
+    return w * xhat(x).to(w.dtype)
+
+
+def deepseek(x, w):
+    return x * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt().to(x.dtype) * w
+
+
+@pytest.mark.parametrize(
+    ("make", "described"),
+    [
+        (lambda: GatedByRMSNorm(gate_last(torch.sigmoid)), "xhat * weight * sigmoid(gate), eps"),
+        (lambda: GatedByRMSNorm(qwen), "round(round(xhat) * weight) * silu(gate), eps"),
+        (
+            lambda: GatedByRMSNorm(mamba2),
+            "round(xhat) * weight, where x is input * silu(gate), in groups of 32, eps 1e-06",
+        ),
+        (
+            lambda: SomeRMSNorm(lambda x, w: (grouped(x) * (1 + w.float())).to(x.dtype)),
+            "xhat * (1 + weight), in groups of 32",
+        ),
+        (lambda: SomeRMSNorm(shape=(2, HIDDEN)), "xhat * weight, in groups of 128"),
+        (lambda: SomeRMSNorm(t5), "round(xhat, weight.dtype) * weight, eps 1e-06, in the weight's"),
+        (lambda: SomeRMSNorm(deepseek), "x * round(rstd) * weight"),
+    ],
+    ids=["Kimi", "Qwen3.5", "Mamba2", "Qwen4", "per head", "T5", "DeepSeek V4"],
+)
+def test_gates_groups_and_orders_of_rounding(backend, make, described):
+    original = randomised(make()).bfloat16()
+    norm = copy.deepcopy(original)
+    assert described in replace_rmsnorm(norm, backend=backend).replaced[""]
+    count = 2 if isinstance(norm, GatedRMSNorm) else 1
+    inputs = normal(count, 32, *norm.weight.shape, dtype=BF16)
+    with record() as seen:
+        y, expected = norm(*inputs), original(*inputs)
+    assert norm_launches(seen) == (1, 0) and y.dtype == expected.dtype
+    assert (y != expected).float().mean() < 0.01  # another order would change a quarter
+
+
+def test_a_gate_goes_by_the_originals_name_or_is_left_out():
+    original, (x, z) = GatedByRMSNorm(mamba2), normal(2, 6, HIDDEN)
+    norm = copy.deepcopy(original)
+    replace_rmsnorm(norm)
+    assert_same_bits(norm(z=z, x=x), norm(x, z))
+    torch.testing.assert_close(norm(x), original(x))
+    with pytest.warns(UserWarning, match="do not take such input"):
+        backends._best_on_gpu.cache_clear()
+        assert_same_bits(norm(x, z[0]), original(x, z[0]))
+
+
+def doubles_without_a_gate(x, w, z):
+    return plain(x, 2 * w) if z is None else gate_last(F.silu)(x, w, z)
+
+
+class ThreeInputRMSNorm(SomeRMSNorm):
+    def forward(self, x, gate=None, residual=None):
+        return super().forward(x)
 
 
 class OptionalResidualRMSNorm(SomeRMSNorm):
@@ -146,7 +225,10 @@ def changed(**attributes):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (OptionalGateRMSNorm, "gated"),
+        (lambda: GatedByRMSNorm(gate_last(F.gelu)), "no known convention of a gated norm"),
+        (lambda: GatedByRMSNorm(gate_last(lambda z: F.silu(z.detach()))), "no gradient"),
+        (lambda: GatedByRMSNorm(doubles_without_a_gate), "without a gate match no"),
+        (ThreeInputRMSNorm, "takes (x, gate, residual)"),
         (OptionalResidualRMSNorm, "takes (x, residual)"),
         (lambda: TrainingNoiseRMSNorm().eval(), "no known convention"),
         (Folded, "folded into one of TE's linear layers"),
@@ -156,7 +238,6 @@ def changed(**attributes):
         (lambda: SomeRMSNorm(shape=1), "shape (1,)"),
         (lambda: SomeRMSNorm(shape=(1, 1, HIDDEN)), "shape (1, 1, 128)"),
         (lambda: SomeRMSNorm(shape=0), "shape (0,)"),
-        (lambda: SomeRMSNorm(shape=(2, HIDDEN)), "no known convention"),
         (lambda: RMSNorm(4), "already"),
     ],
 )
@@ -246,9 +327,11 @@ def test_a_wrapped_forward_as_accelerate_makes_it():
 
     norm = SomeRMSNorm()
     norm._old_forward, norm.forward = norm.forward, functools.partial(moving_input, norm)
-    replace_rmsnorm(norm)
+    report = replace_rmsnorm(norm)
     with record() as seen:
         norm(torch.ones(6, HIDDEN))
+        report.undo()
+        assert norm(torch.ones(6, HIDDEN)).is_cuda
     assert norm_launches(seen) == (1, 0)
 
 
@@ -295,19 +378,72 @@ def test_bad_arguments_change_nothing():
         replace_rmsnorm([norm])
     with pytest.raises(ValueError, match="backend is 'fast'"):
         replace_rmsnorm(norm, backend="fast")
+    with pytest.raises(TypeError, match="filter is of type str"):
+        replace_rmsnorm(norm, filter="q_norm")
     assert type(norm) is nn.RMSNorm
+
+
+def test_a_filter_chooses():
+    model = nn.ModuleDict({"q": SomeRMSNorm(), "k": SomeRMSNorm(shape=4), "v": SomeRMSNorm()})
+    report = replace_rmsnorm(model, filter=lambda name, norm: name != "v" and norm.width() > 4)
+    assert [isinstance(norm, RMSNorm) for norm in model.values()] == [True, False, False]
+    assert list(report.left) == ["k", "v"] and "the filter" in report.left["k"]
+
+
+def test_replacing_nothing_warns_unless_it_was_done_before(recwarn):
+    with pytest.warns(UserWarning, match=r"(?s)replaced nothing.*not a tensor and its gate"):
+        replace_rmsnorm(ThreeInputRMSNorm())
+    norm = SomeRMSNorm()
+    assert [len(replace_rmsnorm(norm).replaced) for _ in range(2)] == [1, 0]
+    assert not recwarn
+
+
+@pytest.mark.parametrize(
+    "make",
+    [SomeRMSNorm, lambda: GatedByRMSNorm(qwen), lambda: nn.RMSNorm(4, elementwise_affine=False)],
+)
+def test_undo_restores_the_class_and_every_attribute(make):
+    norm = make()
+    kind, before, weights = type(norm), dict(vars(norm)), dict(norm._parameters)
+    report = replace_rmsnorm(norm)
+    norm(*normal(1 + isinstance(norm, GatedRMSNorm), 6, *norm.normalized_shape))
+    for _ in range(2):
+        report.undo()
+        assert (type(norm), vars(norm), norm._parameters) == (kind, before, weights)
+
+
+def test_undo_refuses_before_it_changes_anything():
+    model = nn.Sequential(SomeRMSNorm(), SomeRMSNorm())
+    report = replace_rmsnorm(model)
+    with pytest.raises(RuntimeError, match="this report is a copy"):
+        pickle.loads(pickle.dumps(report)).undo()
+    nn.utils.parametrize.register_parametrization(model[1], "weight", nn.Identity())
+    with pytest.raises(RuntimeError, match="1 has become a ParametrizedFusedSomeRMSNorm"):
+        report.undo()
+    assert isinstance(model[0], RMSNorm)
+
+
+def test_the_new_class_takes_the_old_ones_arguments():
+    norm = SomeRMSNorm()
+    replace_rmsnorm(norm)
+    child = type("Child", (type(norm),), {})(plain, shape=HIDDEN)
+    assert type(child).__name__ == "Child"
+    run_and_check(child, normal(6, HIDDEN), FP32)
+    other = type(norm)(t5, shape=4)
+    assert type(other) is type(norm) and (other.width(), other.rounding) == (4, "to_weight_dtype")
+    assert type(type(norm)(fails_on_the_cpu)) is SomeRMSNorm
 
 
 def test_the_report():
     layers = nn.ModuleList(nn.ModuleDict({"norm2": SomeRMSNorm()}) for _ in range(3))
-    others = {"final": SomeRMSNorm(), "gated": OptionalGateRMSNorm(), "other": nn.LayerNorm(4)}
+    others = {"final": SomeRMSNorm(), "three": ThreeInputRMSNorm(), "other": nn.LayerNorm(4)}
     assert str(replace_rmsnorm(nn.ModuleDict({"layers": layers, **others}))).splitlines() == [
         "Replaced 4 of 5 norms.",
         "  SomeRMSNorm: xhat * weight, eps 1e-06, in the input's dtype",
         "    layers.*.norm2 (3)",
         "    final",
         "Left 1.",
-        "  OptionalGateRMSNorm: it is gated",
-        "    gated",
+        "  ThreeInputRMSNorm: its forward takes (x, gate, residual): not a tensor and its gate",
+        "    three",
     ]
     assert str(replace_rmsnorm(nn.Linear(2, 2))) == "Found no RMSNorm modules."
