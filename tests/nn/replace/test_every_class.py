@@ -21,6 +21,7 @@ CLASS = re.compile(r"^class (\w*Norm\w*)\(.+\):\n((?: .*\n|\n)+)", re.MULTILINE)
 CENTRES = re.compile(r"- (mean|u)\b")
 LEFT = {  # each with what the report says
     "AXK2GatedRMSNorm": "holds more than a weight",  # a plain norm, which is taken, and an MLP
+    "FalconMambaWeightlessRMSNorm": "holds more than a weight",  # a buffer of that name
     "GradiumPhononTTSTimestepNorm": "in bfloat16 match no",  # takes the mean in 16 bits
     "HYV4UnweightedRMSNorm": "one tensor of its input's shape",  # returns rstd
     "HYV4VLUnweightedRMSNorm": "one tensor of its input's shape",
