@@ -57,12 +57,15 @@ class MegatronRMSNorm(RMSNorm):
         )
 
     def forward(self, input: torch.Tensor) -> Any:
+        self._require_patch()
+        return super().forward(input)
+
+    def _require_patch(self) -> None:
         if self.exact_weight_grad and torch.is_grad_enabled() and not is_patched():
             raise RuntimeError(
                 "exact_weight_grad is True but Megatron is not patched, so this weight would get "
                 "a gradient of zero; expected pytriton_ops.integrations.megatron.patch() first"
             )
-        return super().forward(input)
 
     def _flag_weight(self, flag: bool | None) -> None:
         super()._flag_weight(flag)

@@ -16,7 +16,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-from pytriton_ops.integrations.megatron import folded, spec_tree
+from pytriton_ops.integrations.megatron import folded, gated, spec_tree
 from pytriton_ops.integrations.megatron.norm import MegatronRMSNorm
 from pytriton_ops.integrations.megatron.report import SpecReport
 from pytriton_ops.integrations.megatron.router import FusedLossRouter
@@ -79,7 +79,7 @@ class _Conversion:
     def convert(self, spec: Any, prefix: str) -> Any:
         if not dataclasses.is_dataclass(spec_tree.submodules_of(spec)):
             return spec
-        spec = self._convert_folds(spec, prefix)
+        spec = self._convert_gate(self._convert_folds(spec, prefix), prefix)
         submodules = spec_tree.submodules_of(spec)
         slots = {
             slot.name: self._convert_slot(spec, slot.name, prefix + slot.name)
@@ -112,7 +112,7 @@ class _Conversion:
     def _convert_norm(self, parent: Any, name: str, path: str) -> Any:
         held = spec_tree.slot_at(parent, name)
         built = TENorm if self._defaults_to_te_norm(parent, name) else spec_tree.class_of(held)
-        if built in (None, IdentityOp, MegatronRMSNorm):
+        if built in (None, IdentityOp, MegatronRMSNorm, gated.MegatronGatedRMSNorm):
             return held
         if (reason := self._reason_to_leave(built, name)) is not None:
             self.report.left[path] = reason
@@ -164,6 +164,21 @@ class _Conversion:
             layer = folded.unfolded(layer, fold, norm)
             self.report.replaced[prefix + fold.linear] = f"holding the norm that is now {fold.norm}"
         return layer
+
+    def _convert_gate(self, layer: Any, prefix: str) -> Any:
+        """A delta net multiplies by the gate itself, so its class changes with its norm."""
+        if isinstance(spec_tree.submodules_of(layer), gated.WITH_A_BUILT_IN_NORM):
+            self.report.left[prefix + "norm"] = (
+                "the mixer builds this gated norm itself, in no slot"
+            )
+        built = spec_tree.class_of(spec_tree.slot_at(layer, "out_norm"))
+        if built not in _STOCK_NORMS or self._reason_to_leave(built, "") is not None:
+            return layer
+        if (reason := gated.obstacle_to_fusing(layer, self.config)) is not None:
+            self.report.left[prefix + "out_norm's gate"] = reason
+            return layer
+        self.report.replaced[prefix + "out_norm"] = f"{_name(built)}, and a gate after it"
+        return gated.with_fused_gate(layer, self._norm(False, extra_state=built in _TE_NORMS))
 
     def _norm(self, has_residual: bool, extra_state: bool) -> ModuleSpec:
         # Some slots are called and some go through build_module. A ModuleSpec serves both.
