@@ -137,6 +137,20 @@ def test_the_backward_with_a_residual():
     assert_accurate(x.grad, reference(x, weight, dy, add=add).dx)
 
 
+def test_counting_calls_does_not_recompile_a_caller():
+    x, weight = inputs()
+
+    @torch.compile(backend="eager")
+    def doubled(x):
+        return 2 * tex.rmsnorm_fwd(x, weight, 1e-5, None, None, BF16, 0, False)[0]
+
+    with patch() as patched:
+        doubled(x)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same_bits(doubled(x), 2 * rms_norm_forward(x, weight)[0])
+    assert patched.report.served == {"rmsnorm_fwd": 2}
+
+
 RECIPES = {
     "bf16": None,
     "delayed": te_recipes.DelayedScaling,
