@@ -89,7 +89,9 @@ def test_tes_delayed_scaling_kernel(hidden, dtype, fp8_dtype):
 
 SPILL_CASES = {
     "128": (128, BF16, {}),
-    "2880 fp16": (2880, FP16, {}),
+    "2880": (2880, BF16, {}),
+    "2880 fp16": (2880, FP16, {"zero_centered_gamma": True}),
+    "14336 fp16, three levels": (14336, FP16, {"gaps": True, "zero_centered_gamma": True}),
     "8192": (8192, BF16, {}),
     "8192 with add, three levels": (8192, BF16, {"add": True, "gaps": True}),
     "16384 with add": (16384, BF16, {"add": True}),

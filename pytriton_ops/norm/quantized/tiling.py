@@ -45,11 +45,15 @@ def _row_registers(problem: QuantizedProblem, layout: RowLayout, columns: int) -
     is_aligned = narrowest_access(norm, layout, norm.x, norm.residual) == WIDEST_ACCESS
     dtypes = [info.dtype for info in (norm.x, norm.residual, norm.weight) if info]
     is_light = is_aligned and all(each.itemsize == 2 for each in (*dtypes, norm.normalized_dtype))
-    if is_light and columns <= 16:
-        divides = problem.recipe.scaling == "block" and not problem.power_of_two_scales
-        is_plain = layout.levels == 1 and not norm.residual and norm.hidden >= 256
-        return 32 if is_plain and not divides else 64
-    return 64 if is_light and norm.hidden <= 16384 else 128
+    if not is_light or columns > 32:
+        return 128
+    divides = problem.recipe.scaling == "block" and not problem.power_of_two_scales
+    has_extras = divides or norm.residual or norm.eps_tensor or norm.options.round_before_weight
+    is_bf16 = {*dtypes, problem.recipe.out_dtype or norm.x.dtype} == {torch.bfloat16}
+    is_plain = is_bf16 and layout.levels == 1 and not has_extras and not norm.stores_sum
+    if is_plain and columns <= 16 and norm.hidden >= 256:
+        return 40 if problem.recipe.scaling == "block" else 32
+    return 64
 
 
 def tiles(
@@ -70,8 +74,8 @@ def tiles(
         "weight_alignment": alignment(weight, stored.hidden) if weight else WIDEST_ACCESS,
         "writes_rowwise": recipe.scaling == "current" and bool(recipe.rowwise),
         "writes_columnwise": bool(recipe.columnwise),
-        # In CUDA that leaves a thread 96 or 168 registers, with which it does not spill.
-        "blocks_per_sm": 5 if is_light else 3,
+        # In CUDA that leaves a thread 128 or 168 registers, with which it does not spill.
+        "blocks_per_sm": 4 if is_light else 3,
     }
     return _tiled("quantized_norm_tiles", problem, *shape, constants)
 

@@ -14,6 +14,11 @@ def test_no_spills_on_other_gpus(backend, arch, scaling):
     assert_no_spills(backend, arch, scaling, 7168, BF16)
 
 
+@pytest.mark.parametrize("scaling", ["delayed", "block", "mxfp8"])
+def test_no_spills_in_cuda_at_a_ragged_width_with_the_fewest_registers(scaling):
+    assert_no_spills("cuda", 90, scaling, 2880, BF16, columnwise=False, zero_centered_gamma=True)
+
+
 def test_accesses_are_wide_and_the_second_kernel_waits(backend, scaling):
     first, second = (
         compile_variant(step.kernel, 90) for step in steps(backend, 90, scaling, 4096, BF16)
