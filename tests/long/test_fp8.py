@@ -9,7 +9,7 @@ from tests.norm.quantized.compiled import FP8_ARCHITECTURES, assert_no_spills
 from tests.norm.quantized.running import HAS_FP8, SCALINGS, inputs, run_and_check
 from tests.norm.quantized.test_against_peers import check_against_tes_kernel
 from tests.oracles import te_library
-from tests.oracles.fp8_recipes import E4M3, E5M2
+from tests.oracles.fp8_recipes import E5M2
 from tests.support.accuracy import assert_same_bits
 
 needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="needs a GPU with FP8: sm_89 or later")
@@ -59,6 +59,13 @@ def test_variants(backend, scaling, variant):
 
 
 @needs_fp8
+@pytest.mark.parametrize("scaling", ["current", "block"])
+def test_an_output_narrower_than_x_with_no_rowwise_copy(backend, scaling):
+    x, weight = inputs(64, 1024, dtype=FP32)
+    run_and_check(x, weight, backend, scaling, rowwise=False, out_dtype=BF16)
+
+
+@needs_fp8
 @pytest.mark.parametrize("scaling", ["delayed", "current", "block"])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 5), (130, 129)], ids=str)
 def test_odd_sizes(backend, scaling, shape):
@@ -79,12 +86,12 @@ def test_rows_past_two_to_the_31_elements_of_x(backend, scaling, much_memory):
 
 @needs_fp8
 @pytest.mark.parametrize(("hidden", "dtype"), [(1024, FP16), (4096, BF16), (229, FP32)])
-@pytest.mark.parametrize("fp8_dtype", [E4M3, E5M2])
-def test_tes_delayed_scaling_kernel(hidden, dtype, fp8_dtype):
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_tes_delayed_scaling_kernel(hidden, dtype, zero_centered):
     if reason := te_library.unavailable_reason():
         pytest.skip(reason)
     x, weight = inputs(64, hidden, dtype=dtype)
-    check_against_tes_kernel(x, weight, fp8_dtype, zero_centered_gamma=fp8_dtype == E5M2)
+    check_against_tes_kernel(x, weight, zero_centered_gamma=zero_centered)
 
 
 SPILL_CASES = {

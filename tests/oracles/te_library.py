@@ -26,7 +26,6 @@ _TYPE_CODES = {
     torch.float16: 5,
     torch.bfloat16: 6,
     torch.float8_e4m3fn: 7,
-    torch.float8_e5m2: 8,
 }
 _DELAYED_SCALING = 0  # the mode of a tensor that is not quantised
 _ROWWISE_DATA, _SCALE, _AMAX, _ROWWISE_SCALE_INV = 0, 2, 3, 4
@@ -120,14 +119,13 @@ def rmsnorm_forward_fp8(
     *,
     scale: torch.Tensor,
     amax: torch.Tensor,
-    fp8_dtype: torch.dtype = torch.float8_e4m3fn,
     zero_centered_gamma: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Delayed scaling. Returns the data as a matrix, the scale's inverse, and rstd."""
+    """Delayed scaling, which TE has only for E4M3. Returns the data, 1 / scale, and rstd."""
     rows = _rows_of(x, weight)
     for name, tensor in (("scale", scale), ("amax", amax)):
         _check_like(name, tensor, torch.Size([1]), torch.float32, x.device)
-    data, scale_inv = torch.empty_like(rows, dtype=fp8_dtype), torch.empty_like(scale)
+    data, scale_inv = torch.empty_like(rows, dtype=torch.float8_e4m3fn), torch.empty_like(scale)
     rstd = rows.new_empty(len(rows), dtype=torch.float32)
     with ExitStack() as cleanup:
         y = handle_of(data, cleanup)

@@ -71,6 +71,8 @@ def quantized_norm_rows(
     tl.store(rstd_out + rows, rstd, rows < shape[0])
 
     if data is not None or amax is not None:
+        # A store of no rows is there only to give the tile the layout that the norm's has.
+        written = (shape[0] if config.writes_rowwise else tl.minimum(shape[0], 0),)
         largest = tl.zeros([config.rows, config.columns], tl.float32)
         for start in range(0, config.hidden, SLAB):
             if config.hidden > SLAB:
@@ -80,21 +82,22 @@ def quantized_norm_rows(
                 gamma += (load_gamma(weight, start + piece_columns(i, config), config),)
             for i in tl.static_range(config.pieces):
                 y = output_of(h[i] * rstd[:, None], gamma[i], config)
-                if config.span:
+                if config.span and config.writes_rowwise:
                     first = start + i * config.columns
                     y = _scaled_in_blocks(y, scale_inv, rows, first, shape, limits, config)
-                else:
+                elif amax is not None:
                     largest = tl.maximum(largest, tl.abs(y))  # which passes over NaN
                     if scale is not None:
                         y *= factor
                 if data is not None:
-                    store_tile(data, y, rows, start + piece_columns(i, config), shape, config)
+                    store_tile(data, y, rows, start + piece_columns(i, config), written, config)
 
         if amax is not None:
             # Floats that are not negative are ordered like their bits.
             bits = tl.max(largest.to(tl.int32, bitcast=True))
             tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
-        elif config.mxfp8 and SLAB < 128:  # the tile ends before the padding of its scales does
+        elif config.mxfp8 and config.writes_rowwise and SLAB < 128:
+            # The tile ends before the padding of its scales does.
             for block in tl.static_range(SLAB // 32, 4):
                 zeros = tl.zeros([config.rows], tl.uint8)
                 store_block_scales(

@@ -7,6 +7,7 @@
 | block, mxfp8 | the rowwise copy | the columnwise copy |
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -65,9 +66,6 @@ def _over_rows(
     layout = RowLayout.of(norm, [norm.x, norm.residual])
     tiled = tiling.rows(problem, layout, plan, writes_rowwise=data is not None)
     padded_rows = round_up(norm.rows, LINE_PADDING.get(problem.recipe.scaling, 1) if data else 1)
-    # Triton gives a thread as many neighbouring columns as its widest access moves. Were that the
-    # FP8 store, the row would be summed in another order than the norm's.
-    columns_per_store = WIDEST_ACCESS // min(norm.x.dtype.itemsize, norm.out_dtype.itemsize)
     plan.launch(
         launching.with_options(tiled, norm, layout, plan.device),
         (tiled.tiles(padded_rows),),
@@ -77,12 +75,28 @@ def _over_rows(
         weight=launching.weight_argument(norm),
         scale=problem.scale,
         amax=amax,
-        data=aligned(data, columns_per_store),
+        data=_in_place_of_y(problem, plan, layout, data),
         scale_inv=scale_inv,
         rstd_out=rstd,
         eps=problem.eps,
         eps_tensor=problem.eps_tensor,
     )
+
+
+def _in_place_of_y(
+    problem: QuantizedProblem, plan: Plan, layout: RowLayout, data: TensorInfo | None
+) -> Multiple | None:
+    """Triton sums a row in an order that follows from the kernel's widest access, in columns.
+
+    So the FP8 store is declared as wide as the norm's widest access. Where that is its store of y,
+    a kernel with no data to write still gets a store, which it masks off.
+    """
+    norm = problem.norm
+    of_x = layout.alignment(norm.x) // norm.x.dtype.itemsize
+    of_y = math.gcd(norm.hidden, WIDEST_ACCESS // norm.out_dtype.itemsize)
+    if data is None and plan.language == "triton" and of_y > of_x:
+        data = plan.new(Like((0,), problem.recipe.fp8_dtype))
+    return aligned(data, max(of_x, of_y))
 
 
 def _over_tiles(
@@ -120,7 +134,7 @@ def _over_tiles(
 def _transpose(
     problem: QuantizedProblem, plan: Plan, data: TensorInfo, columnwise_data: TensorInfo
 ) -> None:
-    norm, tiled = problem.norm, tiling.transpose(problem)
+    norm, tiled = problem.norm, tiling.transpose(problem, plan)
     plan.launch(
         launching.with_options(tiled, norm, RowLayout.of(norm, [data]), plan.device),
         (tiled.tiles(norm.rows) * tiled.column_blocks,),

@@ -14,7 +14,6 @@ from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
 from pytriton_ops.runtime.problem import WIDEST_ACCESS
 
 PATCH = 8  # a thread of a tile takes this many rows and columns
-_TILE_THREADS = 128
 _REGISTERS_PER_SM = 65536
 
 
@@ -61,8 +60,6 @@ def tiles(
 ) -> Tiled:
     """`stored` is the norm of x + residual as the first kernel stored it."""
     recipe, weight = problem.recipe, stored.weight
-    # Triton pays for a maximum across warps once for each block, so its tile is one block high.
-    shape = (32, 256) if plan.language == "triton" and recipe.scaling == "mxfp8" else (128, 64)
     is_aligned = narrowest_access(stored, layout, stored.x) == WIDEST_ACCESS
     is_light = is_aligned and stored.x.dtype.itemsize == stored.out_dtype.itemsize == 2
     constants = {
@@ -77,17 +74,28 @@ def tiles(
         # In CUDA that leaves a thread 128 or 168 registers, with which it does not spill.
         "blocks_per_sm": 4 if is_light else 3,
     }
-    return _tiled("quantized_norm_tiles", problem, *shape, constants)
+    return _tiled("quantized_norm_tiles", problem, plan, is_aligned, constants)
 
 
-def transpose(problem: QuantizedProblem) -> Tiled:
-    return _tiled("quantized_transpose", problem, 128, 64, {"fp8": problem.recipe.fp8_dtype})
+def transpose(problem: QuantizedProblem, plan: Plan) -> Tiled:
+    return _tiled("quantized_transpose", problem, plan, True, {"fp8": problem.recipe.fp8_dtype})
 
 
 def _tiled(
-    name: str, problem: QuantizedProblem, rows: int, columns: int, constants: dict[str, Constant]
+    name: str,
+    problem: QuantizedProblem,
+    plan: Plan,
+    is_aligned: bool,
+    constants: dict[str, Constant],
 ) -> Tiled:
-    norm = problem.norm
+    norm, rows, columns, threads = problem.norm, 128, 64, 128
+    if plan.language == "triton":
+        # It pays for a maximum across warps once for each block, so its tile is one block high.
+        if problem.recipe.scaling == "mxfp8":
+            rows, columns = 32, 256
+        # Narrow accesses each keep an address in registers, so a thread takes a quarter as many.
+        if not is_aligned or norm.hidden % PATCH or norm.rows % PATCH:
+            columns, threads = columns // 2, threads * 2
     padded_hidden = round_up(norm.hidden, 128 if problem.recipe.scaling == "mxfp8" else 1)
     across = ceil_div(padded_hidden, columns)
     shape = {
@@ -97,7 +105,7 @@ def _tiled(
         "chunk": PATCH,
         "whole_patches": norm.rows % PATCH == 0,
     }
-    return Tiled(Kernel(f"quantized/{name}", _TILE_THREADS, shape | constants), rows, across)
+    return Tiled(Kernel(f"quantized/{name}", threads, shape | constants), rows, across)
 
 
 def _of_recipe(problem: QuantizedProblem) -> dict[str, Constant]:

@@ -21,20 +21,18 @@ def ours(backend, x, weight, **options):
 
 @needs(te_library.unavailable_reason())
 def test_tes_delayed_scaling_kernel():
-    check_against_tes_kernel(*inputs(), E4M3)
+    check_against_tes_kernel(*inputs())
 
 
-def check_against_tes_kernel(x, weight, fp8_dtype, **options):
+def check_against_tes_kernel(x, weight, **options):
     """TE sums a row in another order. Where that gives the same rstd, every byte is the same."""
     x[5] = torch.nan
     state = state_for("delayed")
-    data, scale_inv, rstd = te_library.rmsnorm_forward_fp8(
-        x, weight, 1e-5, **state, fp8_dtype=fp8_dtype, **options
-    )
+    data, scale_inv, rstd = te_library.rmsnorm_forward_fp8(x, weight, 1e-5, **state, **options)
     theirs = data.view(torch.uint8).cpu().int()
     for backend in ("cuda", "triton", "torch"):
         own = state_for("delayed")
-        q = ours(backend, x, weight, scaling="delayed", fp8_dtype=fp8_dtype, **own, **options)
+        q = ours(backend, x, weight, scaling="delayed", **own, **options)
         steps = (q.data.view(torch.uint8).cpu().int() - theirs).abs()
         same_rstd = (q.rstd == rstd).cpu()
         assert same_rstd.sum() > len(x) / 8 and not steps[same_rstd].any()

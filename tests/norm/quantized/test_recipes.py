@@ -55,6 +55,10 @@ def test_mxfp8_swizzled_from_fp32_without_a_weight(any_backend):
     run_and_check(x, None, any_backend, "mxfp8", **options)
 
 
+def test_triton_sums_a_row_in_the_norms_order_even_where_it_stores_no_y():
+    run_and_check(*inputs(160, 64, dtype=FP32), "triton", "current", out_dtype=BF16)
+
+
 def test_input_that_must_be_copied(any_backend, scaling):
     x, weight = inputs()
     run_and_check(x.T.contiguous().T, weight.repeat_interleave(2)[::2], any_backend, scaling)
