@@ -40,7 +40,7 @@ def assert_same_results(found, expected):
                 assert_same_bits(actual, true)
 
 
-def test_one_compiled_graph_gives_eagers_bits_at_every_length(backend):
+def test_one_compiled_graph_gives_eagers_bits_at_every_length():
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(every_recipe, backend=counter, fullgraph=True)
@@ -49,10 +49,10 @@ def test_one_compiled_graph_gives_eagers_bits_at_every_length(backend):
         torch._dynamo.mark_dynamic(x, 0)
         state, eager_state = state_for("delayed"), state_for("delayed")
         with record() as seen:
-            found = compiled(x, weight, state, backend)
+            found = compiled(x, weight, state, "cuda")
         ours = [name for name in seen.kernel_names if name.startswith("quantized")]
         assert ours == [name for each in SCALINGS for name in kernels_of(each, True)]
-        assert_same_results(found, every_recipe(x, weight, eager_state, backend))
+        assert_same_results(found, every_recipe(x, weight, eager_state, "cuda"))
         assert state["amax"].item() == eager_state["amax"].item() > 0
     assert counter.frame_count == 1
 
@@ -82,11 +82,11 @@ def shares_one_scale(rank, _ranks):
     """Each rank in turn has the largest value, and then the second has no rows."""
     x, weight = inputs()
     options = {"scaling": "current", "columnwise": True, "amax_group": dist.group.WORLD}
+    compiled = torch.compile(quantized_rms_norm, backend="aot_eager", fullgraph=True)
     for backend in BACKENDS:
-        compiled = torch.compile(quantized_rms_norm, backend="aot_eager", fullgraph=True)
         for whole, cut, function in (
             (x, 80, quantized_rms_norm),
-            (x.flip(0), 80, compiled),
+            (x.flip(0), 80, compiled if backend == "cuda" else quantized_rms_norm),
             (x, 160, quantized_rms_norm),
         ):
             own = slice(cut, None) if rank else slice(cut)

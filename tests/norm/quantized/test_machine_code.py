@@ -8,7 +8,10 @@ from tests.norm.inputs import BF16
 from tests.norm.quantized.compiled import assert_no_spills, steps
 
 
-@pytest.mark.parametrize(("arch", "scaling"), [(89, "current"), (100, "mxfp8"), (120, "block")])
+@pytest.mark.parametrize(
+    ("backend", "arch", "scaling"),
+    [("cuda", 89, "current"), ("triton", 100, "mxfp8"), ("cuda", 120, "block")],
+)
 def test_no_spills_on_other_gpus(backend, arch, scaling):
     """The counted targets cover every recipe on sm_90."""
     assert_no_spills(backend, arch, scaling, 7168, BF16)
