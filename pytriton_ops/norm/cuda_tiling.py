@@ -1,6 +1,5 @@
 """The compile-time choices of the CUDA kernels."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from pytriton_ops.norm.layout import RowLayout, alignment, narrowest_access
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.rules import Rules
-from pytriton_ops.norm.tiling import Tiled, ring_stages, strips_of
+from pytriton_ops.norm.tiling import Tiled, groups_in_band, ring_stages, strips_of
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
@@ -127,8 +126,11 @@ def persistent(
     problem: BackwardProblem, layout: RowLayout, device: Device, rules: Rules
 ) -> Tiled | None:
     team = Team.of(problem, rules)
-    # With no barrier to divide its work on a row, a gate's terms would spill from 128 registers.
-    most_threads = _MAX_THREADS // 2 if problem.gate and team.threads <= _WARP else _MAX_THREADS
+    most_threads = _MAX_THREADS
+    if problem.gate:
+        # Stacked rows with a gate would spill from 128 registers. Teams within a warp must come in
+        # a power of two, for the sums down their columns.
+        most_threads = 256 if team.threads < _WARP else 384
     teams = team.stacked_in(min(rules.persistent_block_threads, most_threads))
     threads = teams * team.threads
     columns = team.chunks * team.chunk
@@ -153,7 +155,7 @@ def persistent(
     stage_bytes = threads * (columns * sum(staged.values()) + 4)  # with each thread's rstd
     stages = ring_stages(teams * problem.hidden * sum(staged.values()), stage_bytes, room, rules)
 
-    band_groups = math.gcd(problem.groups, teams)
+    band_groups = groups_in_band(problem, teams, rules)
     block_sums_bytes = 4 * threads * columns if teams > band_groups else 0
     shared_bytes = max(stages * stage_bytes, block_sums_bytes)
     constants = {

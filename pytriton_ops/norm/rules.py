@@ -41,6 +41,10 @@ class Rules:
     # Each stage makes the kernel's start longer, which matters more than depth for tiny rows.
     max_stages: int = 9
 
+    # With groups, narrower bands mean fewer partial sums. They are halved until a token has four,
+    # which divides the SM count of most GPUs, as long as a band stays this many adjacent bytes.
+    band_bytes: int = 1024
+
     # When the backward takes one launch, which reads x and dy twice but writes no partial sums.
 
     # With fewer rows than this, the partial sums would move more bytes than the second read does.

@@ -1,5 +1,6 @@
 """What a plan asks of each language: a kernel's constants, and a block's share of the rows."""
 
+import math
 from typing import NamedTuple, Protocol
 
 from pytriton_ops.norm.layout import RowLayout
@@ -42,6 +43,16 @@ class Tiling(Protocol):
 def strips_of(problem: BackwardProblem, columns: int) -> int:
     """No strip crosses from one group into the next."""
     return problem.groups * ceil_div(problem.hidden, columns)
+
+
+def groups_in_band(problem: BackwardProblem, tile_rows: int, rules: Rules) -> int:
+    """How many of a token's groups one block of the persistent backward takes."""
+    groups = math.gcd(problem.groups, tile_rows)
+    while groups % 2 == 0 and 2 * problem.groups // groups in (2, 4):
+        if groups // 2 * problem.hidden * problem.x.dtype.itemsize < rules.band_bytes:
+            break
+        groups //= 2
+    return groups
 
 
 def ring_stages(useful_bytes: int, stage_bytes: int, room: int, rules: Rules) -> int:

@@ -1,12 +1,11 @@
 """The compile-time choices of the Triton kernels."""
 
-import math
 from typing import NamedTuple
 
 from pytriton_ops.norm.layout import RowLayout, narrowest_access
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.rules import Rules
-from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, ring_stages, strips_of
+from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, groups_in_band, ring_stages, strips_of
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
 from pytriton_ops.runtime.problem import WIDEST_ACCESS
@@ -104,7 +103,7 @@ def persistent(
         or element_bytes > 6
     ):
         return None  # two slabs of such rows would spill
-    band_groups = math.gcd(problem.groups, tile.rows)
+    band_groups = groups_in_band(problem, tile.rows, rules)
     kernel = tile.kernel("rms_norm_backward", stages=stages, band_groups=band_groups)
     return Tiled(kernel, tile.rows, problem.groups // band_groups)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytriton_ops.norm.problem import Gating
 from tests.norm.compiled import DEVICES
 from tests.norm.inputs import BF16, FP16, FP32
 from tests.norm.test_machine_code import assert_no_spills
@@ -25,3 +26,16 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_no_spills(backend, arch, hidden, variant):
     assert_no_spills(backend, arch, hidden, *VARIANTS[variant])
+
+
+GATINGS = {"gate first": Gating("silu", True), "gate last": Gating("silu", False), "no gate": None}
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize(("groups", "size"), [(1, 128), (8, 1024), (1, 8192), (2, 16384)])
+@pytest.mark.parametrize("gating", GATINGS)
+@pytest.mark.parametrize("layout", ["bf16", "fp32 unaligned"])
+def test_no_spills_with_gates_and_groups(backend, arch, groups, size, gating, layout):
+    dtype, variant = (BF16, {}) if layout == "bf16" else (FP32, {"offset": 1, "gaps": True})
+    options = {"gating": GATINGS[gating], "group_size": size, "rounding": "before_weight_and_gate"}
+    assert_no_spills(backend, arch, groups * size, dtype, variant | options)

@@ -138,11 +138,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     // The input gradients.
     if constexpr (kHasInputGradients) {
       const float mean = row_mean(sum, scratch[turn ^= 1]);
-      // Registers have no room for a first gate's terms. The compiler must not keep them either.
-      if constexpr (kGatesFirst) asm volatile("" ::: "memory");
+      // 128 registers have no room for a first gate's terms, so the compiler must not keep them.
+      constexpr bool kActivatesAgain = kGatesFirst && kThreads > 384;
+      if constexpr (kActivatesAgain) asm volatile("" ::: "memory");
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
-        Terms own = kHoldsRow && !kGatesFirst ? terms[i] : terms_at(i);
+        Terms own = kHoldsRow && !kActivatesAgain ? terms[i] : terms_at(i);
         if constexpr (kHoldsRow) own.dxhat = terms[i].dxhat, own.xhat = terms[i].xhat;
         const Floats added =
             StagedAdd::read(stage + kAddOffset, add_rows[index], i, kHasAdd && is_live);
