@@ -24,13 +24,17 @@ FP8 = {
     "mxfp8-both": Fp8("mxfp8", 2, (6.2, 2), (8, 2)),
 }
 ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
-NORMS = ("norm", "add", "qk", "exact")
+GATED = ("gated", "gated-groups", "groups")  # the norms of current models, with peers of their own
+NORMS = ("norm", "add", "qk", "exact", *GATED)
 LOSSES = ("router", "balance", "mtp")
 OPERATIONS = {
     "norm": "RMSNorm",
     "add": "RMSNorm with a fused residual add",
     "qk": "QK-norm on the query heads of a packed QKV tensor",
     "exact": "RMSNorm with the exact weight gradient",
+    "gated": "RMSNorm times a SiLU gate, as in Qwen3.5",
+    "gated-groups": "RMSNorm of gated input, in 8 groups, as in Mamba2",
+    "groups": "RMSNorm in 8 groups",
     **{
         name: f"RMSNorm with FP8 output: {each.scaling} scaling, "
         + ("the rowwise copy" if each.copies == 1 else "both copies")
@@ -41,10 +45,16 @@ OPERATIONS = {
     "mtp": "MTP targets and loss",
 }
 QUERY_HEADS, KEY_VALUE_HEADS = 32, 8
-TOPK = 8
+TOPK = GROUPS = 8
 
 # Whole tensors that forward and backward must each read or write.
-_TENSOR_PASSES = {"add": (4, 4), "router": (1, 2), "balance": (1, 1)}
+_TENSOR_PASSES = {
+    "add": (4, 4),
+    "gated": (3, 5),
+    "gated-groups": (3, 5),
+    "router": (1, 2),
+    "balance": (1, 1),
+}
 _LABEL_BYTES, _LOSS_MASK_BYTES = 8, 4
 
 
@@ -67,6 +77,14 @@ class Case:
     def fp8(self) -> Fp8 | None:
         """Such a case has only a forward pass."""
         return FP8.get(self.operation)
+
+    @property
+    def has_gate(self) -> bool:
+        return self.operation in ("gated", "gated-groups")
+
+    @property
+    def group_size(self) -> int | None:
+        return self.width // GROUPS if self.operation in ("gated-groups", "groups") else None
 
     @property
     def size(self) -> str:
@@ -103,6 +121,8 @@ class Case:
             raise ValueError(f"qk has {self.rows} rows; expected a multiple of {QUERY_HEADS} heads")
         if self.operation in ("router", "balance") and not TOPK <= self.width <= 512:
             raise ValueError(f"{self.operation} has {self.width} experts; expected {TOPK} to 512")
+        if self.group_size is not None and self.width % GROUPS:
+            raise ValueError(f"{self.operation} is {self.size}; expected {GROUPS} equal groups")
         if self.fp8 and self.fp8.scaling == "mxfp8" and (self.rows % 32 or self.width % 32):
             raise ValueError(f"{self.operation} is {self.size}; expected multiples of 32")
         if self.operation == "mtp" and self.width >= self.rows:
@@ -127,6 +147,9 @@ GPU_SUITE = [
     *_cases("add", (8192, 4096)),
     *_cases("qk", (32768, HEAD_WIDTH)),
     *_cases("exact", (8192, 4096)),
+    *_cases("gated", (262144, HEAD_WIDTH)),
+    *_cases("gated-groups", (8192, 8192)),
+    *_cases("groups", (8192, 8192)),
     *_cases("router", (4096, 256)),
     *_cases("balance", (4096, 256)),
     *_cases("mtp", (32768, 2)),
@@ -151,6 +174,9 @@ SIMULATOR_SUITE = [
     *_cases("add", (2048, 4096)),
     *_cases("qk", (32768, HEAD_WIDTH)),
     *_cases("exact", (2048, 4096)),
+    *_cases("gated", (32768, HEAD_WIDTH)),
+    *_cases("gated-groups", (2048, 4096)),
+    *_cases("groups", (2048, 4096)),
     *(Case(name, (2048, 4096)) for name in FP8),
     *_cases("router", (4096, 256)),
     *_cases("balance", (4096, 256)),
@@ -163,6 +189,8 @@ SMALL_SUITE = [
     *_cases("add", (24, 512)),
     *_cases("qk", (64, HEAD_WIDTH)),
     *_cases("exact", (24, 512)),
+    *_cases("gated", (24, HEAD_WIDTH)),
+    *_cases("gated-groups", (24, 512)),
     *_cases("router", (96, 32)),
     *_cases("balance", (96, 32)),
     *_cases("mtp", (200, 2)),

@@ -53,6 +53,10 @@ def _norm_inputs(case: Case, dtype: torch.dtype) -> Inputs:
     # With dy partly along x, the mean term of dx is far larger than the tolerance.
     dy = torch.randn(x.shape, dtype=dtype).add_(x, alpha=0.1).mul_(1 / 16)
     weight = (torch.randn(hidden) / 4 + 1).to(dtype)
+    if case.has_gate:
+        # Mamba2's gate is a slice of a wider projection.
+        gate = torch.randn(rows, hidden * (2 if case.group_size else 1), dtype=dtype)[:, :hidden]
+        return Inputs(tuple(t.detach().requires_grad_() for t in (x, gate, weight)), (dy,))
     if case.operation == "add":
         tensors = (x, torch.randn_like(x), weight)
         return Inputs(tuple(t.requires_grad_() for t in tensors), (dy, torch.randn_like(x) / 32))

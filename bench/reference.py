@@ -1,11 +1,12 @@
 """Checks a provider's results against float64, before anything about it is measured."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from bench.cases import TOPK, Case
+from bench.cases import GATED, TOPK, Case
 from bench.inputs import AUX_COEFF, DTYPES, EPS, MTP_FACTOR, Z_COEFF, Inputs, work_device
 from pytriton_ops.self_check.fp8 import dequantized
 
@@ -24,7 +25,7 @@ def check(
     device = device or work_device()
     if case.fp8:
         return _check_fp8(case.fp8.scaling, inputs, results, device)
-    expectations = _norm if case.is_norm else _loss
+    expectations = _gated if case.operation in GATED else _norm if case.is_norm else _loss
     for name, position, rows, expected in expectations(case, inputs, device):
         if (result := results[position]) is not None:
             check_one(name, result if rows is None else result[rows], expected, DTYPES[case.dtype])
@@ -87,6 +88,25 @@ def _norm(case: Case, inputs: Inputs, device: str) -> _Expected:
             yield "the residual's gradient", -2, rows, dx
         yield "dx", len(terms), rows, dx
     yield "dweight", -1, None, dweight
+
+
+def _gated(case: Case, inputs: Inputs, device: str) -> _Expected:
+    """A piece at a time too, with the derivatives from autograd."""
+    *tensors, weight = (tensor.detach().to(device) for tensor in inputs.tensors)
+    dy, weight = inputs.output_grads[0].to(device), weight.double().requires_grad_()
+    step = max(1, 2 ** (17 if device == "cpu" else 25) // case.width)
+    for start in range(0, case.rows, step):
+        rows = slice(start, start + step)
+        leaves = [tensor[rows].double().requires_grad_() for tensor in tensors]
+        factor = torch.nn.functional.silu(leaves[1]) if case.has_gate else 1
+        before, after = (1, factor) if case.operation == "gated" else (factor, 1)
+        h = (leaves[0] * before).unflatten(1, (-1, case.group_size or case.width))
+        y = (h * (h.square().mean(-1, keepdim=True) + EPS).rsqrt()).flatten(1) * weight * after
+        y.backward(dy[rows].double())
+        yield "y", 0, rows, y.detach()
+        for position, (name, leaf) in enumerate(zip(("dx", "dgate"), leaves, strict=False), 1):
+            yield name, position, rows, cast(Tensor, leaf.grad)
+    yield "dweight", -1, None, cast(Tensor, weight.grad)
 
 
 def _loss(case: Case, inputs: Inputs, device: str) -> _Expected:

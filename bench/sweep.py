@@ -53,6 +53,7 @@ _PROBES = {
     "exact_stages": _backward((8192, 4096), operation="exact"),
     "bytes_in_flight": _backward(*_LARGE),
     "min_stages": _backward(*_LARGE),
+    "band_bytes": _backward((2048, 2048), (8192, 2048), operation="groups"),
     "one_launch_rows": _backward((192, 16384), (384, 16384)),
     "one_launch_rows_in_l2": _backward((1024, 2880), (1024, 4096), (2048, 2048)),
     "l2_share": _backward((512, 7168), (1024, 4096), (1024, 7168)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bench.cases import OPERATIONS, Case
+from bench.cases import GATED, OPERATIONS, Case
 from bench.providers import COPY, OURS, PROVIDERS, label
 from bench.results import KINDS, Measurement, Results
 from bench.targets import TARGETS, Target, bytes_per_element, judge, share_of_copy
@@ -205,11 +205,15 @@ def _figure(name: str, form: str, unit: float | None = None) -> _Cell:
     return cell
 
 
+def _kind(case: Case) -> str:
+    return "gated" if case.operation in GATED else "norm" if case.is_norm or case.fp8 else "loss"
+
+
 def _by_provider(measurements: Sequence[Measurement], cell: _Cell) -> str:
-    """A row for each case and a column for each provider. The losses have other peers."""
+    """A row for each case and a column for each provider. Each kind has peers of its own."""
     tables = []
-    for is_norm in (True, False):
-        of_kind = [m for m in measurements if bool(m.case.is_norm or m.case.fp8) == is_norm]
+    for kind in ("norm", "gated", "loss"):
+        of_kind = [m for m in measurements if _kind(m.case) == kind]
         cells = {(m.case, m.provider): cell(m) for m in of_kind}
         providers = sorted({provider for _, provider in cells}, key=_provider_order)
         rows = [

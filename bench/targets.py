@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.cases import FP8, HEAD_WIDTH, Case
+from bench.cases import FP8, GATED, HEAD_WIDTH, Case
 from bench.providers import COPY, OURS, label
 from bench.results import Measurement, Results
 
@@ -116,6 +116,18 @@ def _large(case: Case) -> bool:
 def _backward_traffic(where: str, covers: Callable[[Case], bool], limit: float) -> Target:
     name = f"Backward traffic / floor, {where}"
     return Target(name, "counted", "backward", covers, _stored("traffic"), limit)
+
+
+def _gated(which: str, what: str, limit: float) -> Target:
+    """The same limits hold for groups without a gate, whose floor is the plain norm's."""
+
+    def covers(case: Case) -> bool:
+        is_large = case.rows >= 2048 and case.elements >= 2**22
+        return case.operation in GATED and is_large and case.width <= _WIDEST
+
+    figure, form = ("launches", "{:.0f}") if what == "launches" else ("traffic", "{:.3f}")
+    name = f"Gated or grouped {which}: {what}, from 2048 rows and 2^22 elements"
+    return Target(name, "counted", which, covers, _stored(figure), limit, form=form)
 
 
 def _instructions(which: str, limit: float) -> Target:
@@ -258,6 +270,10 @@ TARGETS = (
         form="{:.1f}",
         providers=("cuda",),
     ),
+    _gated("forward", "launches", 1),
+    _gated("forward", "traffic / floor", 1.02),
+    _gated("backward", "launches", 2),
+    _gated("backward", "traffic / floor", 1.10),
     _router_instructions("cuda", 610),
     _router_instructions("triton", 900),
     *(target for operation in FP8 for target in _fp8(operation)),

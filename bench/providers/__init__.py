@@ -8,7 +8,7 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from bench.cases import FP8, LOSSES, NORMS, Case
+from bench.cases import FP8, GATED, LOSSES, NORMS, Case
 
 
 class Unavailable(Exception):
@@ -63,6 +63,9 @@ PROVIDERS = {
     "liger": Provider("Liger", "liger", _PLAIN, has_layer=True),
     "cudnn": Provider("cuDNN", "cudnn", _PLAIN),
     "quack": Provider("quack", "quack", _PLAIN, has_layer=True),
+    "fla": Provider("flash-linear-attention", "linear_attention", GATED),
+    "model": Provider("the model's code", "model", GATED),
+    "model-compile": Provider("the model's code, compiled", "model", GATED, "default", lag=2),
     "megatron": Provider("Megatron-Core", "megatron", LOSSES),
     "megatron-compile": Provider("Megatron-Core, compiled", "megatron", LOSSES, "default", lag=2),
 }

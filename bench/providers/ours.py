@@ -29,6 +29,18 @@ def build(backend: str, case: Case, sm_margin: int) -> Implementation:
     def add(x: Tensor, residual: Tensor, weight: Tensor) -> Outputs:
         return ops.add_rms_norm(x, residual, weight, EPS, **options)
 
+    def gated(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        return ops.gated_rms_norm(
+            x, gate, weight, EPS, rounding="before_weight_and_gate", **options
+        )
+
+    def in_groups(x: Tensor, *tensors: Tensor) -> Tensor:
+        gate = tensors[0] if case.has_gate else None
+        as_mamba2: dict[str, Any] = {"gate_first": True, "rounding": "before_weight", **options}
+        return ops.gated_rms_norm(
+            x, gate, tensors[-1], EPS, group_size=case.group_size, **as_mamba2
+        )
+
     def router(logits: Tensor) -> Outputs:
         losses = ops.router_losses(
             logits, TOPK, aux_coeff=AUX_COEFF, z_coeff=Z_COEFF, backend=backend
@@ -46,6 +58,9 @@ def build(backend: str, case: Case, sm_margin: int) -> Implementation:
         "norm": norm,
         "qk": norm,
         "add": add,
+        "gated": gated,
+        "gated-groups": in_groups,
+        "groups": in_groups,
         "router": router,
         "balance": balance,
         "mtp": mtp,

@@ -26,6 +26,9 @@ BOTH = [
     Case("norm", (2048, 64)),  # the width at which rstd weighs most
     Case("norm", (32768, 128)),
     Case("qk", (32768, 128)),
+    Case("gated", (32768, 128)),
+    Case("gated-groups", (2048, 2048)),
+    Case("groups", (2048, 2048)),
     Case("router", (4096, 256), "fp32"),
     *(Case(name, (256, 4096)) for name in FP8),
 ]
