@@ -190,7 +190,6 @@ SMALL_SUITE = [
     *_cases("qk", (64, HEAD_WIDTH)),
     *_cases("exact", (24, 512)),
     *_cases("gated", (24, HEAD_WIDTH)),
-    *_cases("gated-groups", (24, 512)),
     *_cases("router", (96, 32)),
     *_cases("balance", (96, 32)),
     *_cases("mtp", (200, 2)),

@@ -24,9 +24,7 @@ _CASES = (
     Case("norm", (1100, 2880)),  # several warps to a row, and a ragged last chunk
     Case("add", (1100, 1024)),
     Case("norm", (1100, 77), "fp16"),  # rows that are not aligned
-    Case("gated", (1100, 192)),
     Case("gated-groups", (1100, 1024)),
-    Case("groups", (1100, 8 * 77), "fp16"),
     Case("norm", (260, 16384)),
     Case("norm", (3, 20000), "fp32"),  # rows that do not fit on chip
 )

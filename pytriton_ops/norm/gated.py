@@ -1,6 +1,7 @@
 """The public function for a norm with a gate."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -110,7 +111,7 @@ def _normalize_watched(
     obstacle = watchers.transform_obstacle() or subclasses.obstacle(x, weight, options.group_size)
     if not obstacle and (rule := subclasses.rule_for(x, gate, weight)):
         return rule(
-            lambda *local: normalize_gated(*local, eps, gating, options),
+            partial(normalize_gated, eps=eps, gating=gating, options=options),
             subclasses.Inputs(x, gate, weight, into, options.group_size, "gate"),
         )
 

@@ -5,7 +5,9 @@ import torch
 
 from pytriton_ops import ExactSum, gated_rms_norm
 from tests.norm.conftest import always_persistent, change_rules  # noqa: F401
+from tests.norm.gated.models import MODELS
 from tests.norm.gated.running import gated_inputs, leaves_of, reference, run_and_check
+from tests.norm.gated.test_models import ONE_FOR_EACH_ROUNDING, check_kernels
 from tests.norm.inputs import BF16, FP16, FP32, laid_out, margin_leaving
 from tests.support.accuracy import assert_accurate, assert_same_bits
 
@@ -52,3 +54,8 @@ def test_the_exact_sum(backend, shape, gate):
     y = gated_rms_norm(*leaves_of(*inputs[:3]), weight_grad_into=total, backend=backend, **options)
     torch.autograd.backward(y, inputs[3])
     assert_accurate(total.value(), reference(*inputs, **options)["dweight"])
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ONE_FOR_EACH_ROUNDING])
+def test_the_other_models(backend, name):
+    check_kernels(backend, MODELS[name])

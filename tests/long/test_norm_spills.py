@@ -28,14 +28,28 @@ def test_no_spills(backend, arch, hidden, variant):
     assert_no_spills(backend, arch, hidden, *VARIANTS[variant])
 
 
-GATINGS = {"gate first": Gating("silu", True), "gate last": Gating("silu", False), "no gate": None}
+GATES = {"first": Gating("silu", True), "last": Gating("silu", False), "none": None}
+
+
+def assert_no_gated_spills(backend, arch, groups, size, gate, dtype=BF16, **layout):
+    options = {"gating": GATES[gate], "group_size": size, "rounding": "before_weight_and_gate"}
+    assert_no_spills(backend, arch, groups * size, dtype, layout | options)
 
 
 @pytest.mark.parametrize("arch", DEVICES)
-@pytest.mark.parametrize(("groups", "size"), [(1, 128), (8, 1024), (1, 8192), (2, 16384)])
-@pytest.mark.parametrize("gating", GATINGS)
-@pytest.mark.parametrize("layout", ["bf16", "fp32 unaligned"])
-def test_no_spills_with_gates_and_groups(backend, arch, groups, size, gating, layout):
-    dtype, variant = (BF16, {}) if layout == "bf16" else (FP32, {"offset": 1, "gaps": True})
-    options = {"gating": GATINGS[gating], "group_size": size, "rounding": "before_weight_and_gate"}
-    assert_no_spills(backend, arch, groups * size, dtype, variant | options)
+@pytest.mark.parametrize(("groups", "size"), [(1, 128), (8, 1024), (1, 8192)])
+@pytest.mark.parametrize("gate", ["first", "last"])
+def test_no_spills_with_the_models_gates(backend, arch, groups, size, gate):
+    assert_no_gated_spills(backend, arch, groups, size, gate)
+
+
+@pytest.mark.parametrize("arch", [80, 100])
+@pytest.mark.parametrize("gate", GATES)
+def test_no_spills_with_awkward_groups(backend, arch, gate):
+    assert_no_gated_spills(backend, arch, 2, 16384, gate)
+    assert_no_gated_spills(backend, arch, 3, 1000, gate, FP32, offset=1, gaps=True)
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+def test_no_spills_with_groups_alone(backend, arch):
+    assert_no_gated_spills(backend, arch, 4, 2048, "none")

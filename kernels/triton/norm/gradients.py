@@ -108,15 +108,17 @@ def write_gradients_of_held_rows(
     config: tl.constexpr,
 ) -> None:
     """The pieces are added up first, so that a row takes only one sum across threads."""
+    terms = Terms(*pieces[0])  # inside another tuple, Triton 3.6 forgets the fields' names
+    products = terms.dxhat * terms.xhat
     for i in tl.static_range(config.pieces):
-        write_before_mean(outputs, pieces[i], rows, piece_columns(i, config), shape, config)
-    products = pieces[0].dxhat * pieces[0].xhat
-    for i in tl.static_range(1, config.pieces):
-        products = tl.fma(pieces[i].dxhat, pieces[i].xhat, products)
+        terms = Terms(*pieces[i])
+        write_before_mean(outputs, terms, rows, piece_columns(i, config), shape, config)
+        if i > 0:
+            products = tl.fma(terms.dxhat, terms.xhat, products)
     minus_mean = (tl.sum(products, 1) * (-1.0 / config.hidden))[:, None]
     for i in tl.static_range(config.pieces):
-        columns = piece_columns(i, config)
-        write_gradients(outputs, pieces[i], minus_mean, rstd, rows, columns, shape, config)
+        terms, columns = Terms(*pieces[i]), piece_columns(i, config)
+        write_gradients(outputs, terms, minus_mean, rstd, rows, columns, shape, config)
 
 
 @triton.jit

@@ -86,7 +86,7 @@ def load_gamma(
     weight: "tl.tensor | None",
     columns: tl.tensor,
     config: tl.constexpr,
-    rows: "tl.tensor | None" = None,
+    rows: tl.tensor = None,  # needed only with groups
 ) -> tl.tensor:
     """A token's groups are rows that follow each other, each with its own part of the weight."""
     if weight is None:

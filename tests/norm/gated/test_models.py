@@ -9,10 +9,8 @@ from tests.norm.gated.running import reference, run
 from tests.norm.inputs import BF16, FP16, FP32
 from tests.support.accuracy import assert_same_bits, relative_rms_error
 
-each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 
-
-@each_model
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (BF16, FP32), (FP32, FP16), (FP16, FP16)])
 def test_plain_operators_give_the_bits_of_the_models_code(model, dtypes):
     x, gate, weight, dy = model.inputs(*dtypes, "cpu")
@@ -25,9 +23,16 @@ def share_that_differs(found, expected):
     return float((found.cpu() != expected).float().mean())
 
 
-@each_model
-def test_kernels_round_as_the_model_does_and_err_no_more(backend, model):
-    """T5's order shows only with a weight of another dtype, and fp32 hides no rounding."""
+ONE_FOR_EACH_ROUNDING = ["Kimi-Linear", "Zamba2", "Qwen3.5", "T5", "DeepSeek V4"]
+
+
+@pytest.mark.parametrize("name", ONE_FOR_EACH_ROUNDING)
+def test_kernels_round_as_the_model_does_and_err_no_more(backend, name):
+    check_kernels(backend, MODELS[name])
+
+
+def check_kernels(backend, model):
+    """T5's order shows only where the weight's dtype is not the input's."""
     dtypes = (FP32, BF16) if model is MODELS["T5"] else (BF16, BF16)
     x, gate, weight, dy = inputs = model.inputs(*dtypes, "cpu")
     module = model.module(weight)
