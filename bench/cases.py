@@ -27,6 +27,7 @@ ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 GATED = ("gated", "gated-groups", "groups")  # the norms of current models, with peers of their own
 NORMS = ("norm", "add", "qk", "exact", *GATED)
 LOSSES = ("router", "balance", "mtp")
+CROSS_ENTROPIES = ("ce", "linear-ce")
 OPERATIONS = {
     "norm": "RMSNorm",
     "add": "RMSNorm with a fused residual add",
@@ -43,6 +44,8 @@ OPERATIONS = {
     "router": "Router balance and z loss, from logits",
     "balance": "Balance loss, from probabilities",
     "mtp": "MTP targets and loss",
+    "ce": "Cross entropy of each token, from logits",
+    "linear-ce": "Output layer and cross entropy, with a hidden size of half the tokens",
 }
 QUERY_HEADS, KEY_VALUE_HEADS = 32, 8
 TOPK = GROUPS = 8
@@ -55,12 +58,13 @@ _TENSOR_PASSES = {
     "router": (1, 2),
     "balance": (1, 1),
 }
+_TENSOR_PASSES |= dict.fromkeys(CROSS_ENTROPIES, (1, 2))  # of the logits, in either form
 _LABEL_BYTES, _LOSS_MASK_BYTES = 8, 4
 
 
 @dataclass(frozen=True)
 class Case:
-    """`shape` is rows by hidden size, tokens by experts, or for MTP tokens by depth."""
+    """`shape` is rows by hidden size, tokens by experts or words, or for MTP tokens by depth."""
 
     operation: str
     shape: tuple[int, int]
@@ -85,6 +89,15 @@ class Case:
     @property
     def group_size(self) -> int | None:
         return self.width // GROUPS if self.operation in ("gated-groups", "groups") else None
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        return self.operation in CROSS_ENTROPIES
+
+    @property
+    def features(self) -> int:
+        """The output layer's hidden size."""
+        return max(1, self.rows // 2)
 
     @property
     def size(self) -> str:
@@ -130,7 +143,7 @@ class Case:
 
 
 def _cases(operation: str, *shapes: tuple[int, int]) -> list[Case]:
-    dtype = "bf16" if operation in (*NORMS, *FP8) else "fp32"
+    dtype = "bf16" if operation in (*NORMS, *FP8, *CROSS_ENTROPIES) else "fp32"
     return [Case(operation, shape, dtype) for shape in shapes]
 
 
@@ -152,6 +165,8 @@ GPU_SUITE = [
     *_cases("groups", (8192, 8192)),
     *_cases("router", (4096, 256)),
     *_cases("balance", (4096, 256)),
+    *_cases("ce", (2048, 131072)),
+    *_cases("linear-ce", (4096, 131072)),
     *_cases("mtp", (32768, 2)),
     *(Case(name, (8192, 4096)) for name in FP8),
     *_cases("norm", *[(rows, 4096) for rows in (256, 512, 1024, 16384, 65536)]),
@@ -162,6 +177,7 @@ GPU_SUITE = [
     *_cases("exact", (2048, 4096)),
     *_cases("router", (16384, 32), (16384, 128)),
     *_cases("mtp", (131072, 1)),
+    *_cases("ce", (256, 131072), (4096, 50257)),
 ]
 
 # Every width at 2048 rows, and again where that is under the 2^24 elements of a target.
@@ -180,6 +196,8 @@ SIMULATOR_SUITE = [
     *(Case(name, (2048, 4096)) for name in FP8),
     *_cases("router", (4096, 256)),
     *_cases("balance", (4096, 256)),
+    *_cases("ce", (256, 131072)),
+    *_cases("linear-ce", (512, 32000)),
     *_cases("mtp", (32768, 2)),
 ]
 
@@ -193,6 +211,8 @@ SMALL_SUITE = [
     *_cases("router", (96, 32)),
     *_cases("balance", (96, 32)),
     *_cases("mtp", (200, 2)),
+    *_cases("ce", (6, 5001)),
+    *_cases("linear-ce", (32, 2500)),
 ]
 
 

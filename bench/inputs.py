@@ -38,6 +38,8 @@ def make_inputs(case: Case, device: str | None = None) -> Inputs:
     dtype = DTYPES[case.dtype]
     torch.manual_seed(0)
     with torch.device(device or work_device()):
+        if case.is_cross_entropy:
+            return _cross_entropy_inputs(case, dtype).copy()
         draw = _norm_inputs if case.is_norm or case.fp8 else _loss_inputs
         return draw(case, dtype).copy()
 
@@ -80,6 +82,18 @@ def _loss_inputs(case: Case, dtype: torch.dtype) -> Inputs:
         return Inputs((logits.to(dtype).requires_grad_(),), (loss_scale, loss_scale))
     counts = (ranks >= width - TOPK).sum(0)
     return Inputs((logits.softmax(-1).to(dtype).requires_grad_(), counts), (loss_scale,))
+
+
+def _cross_entropy_inputs(case: Case, dtype: torch.dtype) -> Inputs:
+    tokens, words = case.shape
+    if case.operation == "ce":
+        leaves = [torch.randn(tokens, words, dtype=dtype)]
+    else:
+        leaves = [torch.randn(rows, case.features, dtype=dtype) for rows in (tokens, words)]
+        leaves[1] *= case.features**-0.5
+    loss_grad = 512 * (1 + torch.rand(tokens))  # each token's own, with a loss scale
+    labels = torch.randint(words, (tokens,))
+    return Inputs((*(leaf.requires_grad_() for leaf in leaves), labels), (loss_grad,))
 
 
 def _on_gpu(tensor: Tensor) -> Tensor:

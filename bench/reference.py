@@ -26,6 +26,8 @@ def check(
     if case.fp8:
         return _check_fp8(case.fp8.scaling, inputs, results, device)
     expectations = _gated if case.operation in GATED else _norm if case.is_norm else _loss
+    if case.is_cross_entropy:
+        expectations = _cross_entropy
     for name, position, rows, expected in expectations(case, inputs, device):
         if (result := results[position]) is not None:
             check_one(name, result if rows is None else result[rows], expected, DTYPES[case.dtype])
@@ -107,6 +109,26 @@ def _gated(case: Case, inputs: Inputs, device: str) -> _Expected:
         for position, (name, leaf) in enumerate(zip(("dx", "dgate"), leaves, strict=False), 1):
             yield name, position, rows, cast(Tensor, leaf.grad)
     yield "dweight", -1, None, cast(Tensor, weight.grad)
+
+
+def _cross_entropy(case: Case, inputs: Inputs, device: str) -> _Expected:
+    """Likewise a piece at a time."""
+    source, *weights, labels = (tensor.detach().to(device) for tensor in inputs.tensors)
+    weights = [weight.double().requires_grad_() for weight in weights]
+    loss_grad = inputs.output_grads[0].to(device).double()
+    step = max(1, 2 ** (21 if device == "cpu" else 25) // case.width)
+    for start in range(0, case.rows, step):
+        rows = slice(start, start + step)
+        leaf = source[rows].double().requires_grad_()
+        logits = leaf @ weights[0].T if weights else leaf
+        losses = torch.nn.functional.cross_entropy(logits, labels[rows], reduction="none")
+        losses.backward(loss_grad[rows])
+        assert leaf.grad is not None
+        yield "the losses", 0, rows, losses.detach()
+        yield "the input's gradient", 1, rows, leaf.grad
+    for weight in weights:
+        assert weight.grad is not None
+        yield "the weight's gradient", 2, None, weight.grad
 
 
 def _loss(case: Case, inputs: Inputs, device: str) -> _Expected:

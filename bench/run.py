@@ -93,6 +93,10 @@ def benchmark(
     if "counted" in kinds:
         jobs = _jobs("counted.measure", pairs)
         results.add(_entries("counted", pairs, runner.run("counted", jobs, parallel=True)))
+        if heads := [(name, case) for name, case in pairs if case.is_cross_entropy]:
+            jobs = _jobs("timed.measure_memory", heads)
+            outcomes = runner.run("memory", jobs, parallel=True, caching_allocator=True)
+            results.add(_entries("counted", heads, outcomes))
     if "timed" in kinds:
         results.add(_timed(runner, pairs, results.machine))
     if "first-call" in kinds:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from bench.cases import GATED, OPERATIONS, Case
 from bench.providers import COPY, OURS, PROVIDERS, label
 from bench.results import KINDS, Measurement, Results
-from bench.targets import TARGETS, Target, bytes_per_element, judge, share_of_copy
+from bench.targets import TARGETS, Target, bytes_per_element, judge, over_both_passes, share_of_copy
 
 _ABSENT = "-"
 _METHODS = {"counted": "counted", "timed": "GPU-timed", "host": "host-timed"}
@@ -64,11 +64,17 @@ def _counted(results: Results, details: bool) -> dict[str, str]:
 
     sections = {
         f"{which.capitalize()}: traffic / floor (launches), counted": _by_provider(
-            [m for m in results.of("counted", which) if not m.case.fp8], traffic
+            [
+                m
+                for m in results.of("counted", which)
+                if not (m.case.fp8 or m.case.is_cross_entropy)
+            ],
+            traffic,
         )
         for which in ("backward", "forward")
     }
     sections["FP8 output: bytes per element (launches)"] = _fp8(results)
+    sections["Cross entropy, both passes, counted"] = _cross_entropy(results)
     columns = {
         "requested / floor": _figure("requested_traffic", "{:.2f}"),
         "instructions per element": _figure("instructions_per_element", "{:.1f}"),
@@ -104,6 +110,20 @@ def _fp8(results: Results) -> str:
     ]
     counted = [f"{label(provider)}, counted" for provider in providers]
     return table(["", *counted, "TE, worked out from its source"], rows)
+
+
+def _cross_entropy(results: Results) -> str:
+    def peak(m: Measurement) -> str:
+        found = results.figures("counted", m.provider, m.case, "both").get("peak_bytes")
+        return _ABSENT if found is None else f"{found / 2**20:.1f}"
+
+    columns: _Columns = {
+        "bytes per logit": lambda m: f"{over_both_passes(results, m)[0]:.2f}",
+        "launches": lambda m: str(over_both_passes(results, m)[1]),
+        "peak MiB, with the results": peak,
+    }
+    backward = results.of("counted", "backward")
+    return _by_figure([m for m in backward if m.case.is_cross_entropy], columns)
 
 
 def _timed(results: Results, details: bool) -> dict[str, str]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from bench.cases import FP8, GATED, HEAD_WIDTH, Case
+from bench.cases import FP8, GATED, HEAD_WIDTH, ITEM_BYTES, Case
 from bench.providers import COPY, OURS, label
 from bench.results import Measurement, Results
 
@@ -171,6 +171,52 @@ def _fp8(operation: str) -> tuple[Target, Target]:
     )
 
 
+def over_both_passes(results: Results, measured: Measurement) -> tuple[float, int]:
+    """The bytes moved for each logit, and the launches."""
+    case, moved, launches = measured.case, 0.0, 0
+    for which in "forward", "backward":
+        figures = results.figures("counted", measured.provider, case, which)
+        moved += figures["traffic"] * case.floor_bytes(which)
+        launches += figures["launches"]
+    return moved / case.elements, launches
+
+
+def _workspace_share(_results: Results, ours: Measurement) -> float:
+    case, item = ours.case, ITEM_BYTES[ours.case.dtype]
+    results = (case.rows + case.width) * case.features * item + 4 * case.rows
+    accumulator = 4 * case.rows * case.features
+    return (ours.figures["peak_bytes"] - results - accumulator) / (case.elements * item)
+
+
+def _cross_entropy() -> Iterator[Target]:
+    def covers(case: Case) -> bool:
+        return case.operation == "ce" and case.rows >= 256 and case.width >= 131072
+
+    def target(what: str, which: str, figure: _Figure, limit: float, **more: Any) -> Target:
+        name = f"Cross entropy: {what}, from 256 x 131072"
+        return Target(name, "counted", which, covers, figure, limit, **more)
+
+    def both(index: int) -> _Figure:
+        return lambda results, ours: over_both_passes(results, ours)[index]
+
+    yield target("bytes per logit in both passes", "backward", both(0), 6.1, form="{:.2f}")
+    yield target("launches in both passes", "backward", both(1), 3, form="{:.0f}")
+    in_flight = _stored("bytes_in_flight_per_sm", 1024)
+    for which in "forward", "backward":
+        in_kib: dict[str, Any] = {"at_least": True, "form": "{:.0f} KiB", "providers": ("cuda",)}
+        yield target(f"{which} loads in flight per SM", which, in_flight, 64, **in_kib)
+        what = f"SMs with work in the {which}"
+        yield target(what, which, _share_of_sms, 1, at_least=True, form="{:.0%}")
+    yield Target(
+        "Linear cross entropy: peak workspace / whole logits, from 32000 words",
+        "counted",
+        "both",
+        lambda case: case.operation == "linear-ce" and case.width >= 32000,
+        _workspace_share,
+        limit=0.25,
+    )
+
+
 def _busy_sms(which: str) -> Target:
     name = f"SMs with work in the {which}, from 2048 x 2048"
     return Target(name, "counted", which, _norms(2048, 2048), _share_of_sms, 1, True, "{:.0%}")
@@ -277,6 +323,7 @@ TARGETS = (
     _router_instructions("cuda", 610),
     _router_instructions("triton", 900),
     *(target for operation in FP8 for target in _fp8(operation)),
+    *_cross_entropy(),
     _busy_sms("forward"),
     _busy_sms("backward"),
     _host_time("norm", "cuda", "torch", 1.25),

@@ -24,6 +24,7 @@ _OVERWRITE_FIRST_ARGUMENT = ("copy_", "fill_", "zero_")
 def measure(provider: str, case: Case) -> dict[str, Figures]:
     implementation = PROVIDERS[provider].build(case)
     inputs = make_inputs(case)
+    original = inputs.copy() if implementation.overwrites_inputs else inputs
     if implementation.is_compiled:  # the compiler runs operators of its own
         implementation.backward(inputs, implementation.forward(inputs))
     outputs, forward = _count(case, "forward", lambda: implementation.forward(inputs))
@@ -31,7 +32,7 @@ def measure(provider: str, case: Case) -> dict[str, Figures]:
         reference.check(case, inputs, outputs)
         return {"forward": forward}
     gradients, backward = _count(case, "backward", lambda: implementation.backward(inputs, outputs))
-    reference.check(case, inputs, (*outputs, *implementation.completed(gradients)))
+    reference.check(case, original, (*outputs, *implementation.completed(gradients)))
     return {"forward": forward, "backward": backward}
 
 

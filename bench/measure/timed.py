@@ -44,7 +44,7 @@ def measure(provider: str, case: Case) -> dict[str, Figures]:
         for which, one_round in (("forward", forward), ("backward", backward), ("both", both)):
             replay = _capture(case, which, one_round, len(layers))
             figures[which] = replay.time() | {"working_set_bytes": _bytes(case, which, layers)}
-            if which == "both":
+            if which == "both" and not implementation.overwrites_inputs:
                 _check_replay(case, layers[-1], replay)
             if which == "backward" and case.is_norm:
                 figures[which] |= _beside_communication(provider, case, layers, replay)
@@ -65,6 +65,13 @@ def measure_one_pass(provider: str, case: Case, which: str) -> dict[str, Figures
         else:
             one_round = _backward_round(implementation, layers)
         return {which: _capture(case, which, one_round, len(layers)).time()}
+
+
+def measure_memory(provider: str, case: Case) -> dict[str, Figures]:
+    """It needs only torch's allocator, so the simulator gives a GPU's figure."""
+    implementation, inputs = PROVIDERS[provider].build(case), make_inputs(case)
+    implementation.backward(inputs, implementation.forward(inputs))  # compiles
+    return {"both": {"peak_bytes": _peak_bytes(implementation, inputs)["both"]}}
 
 
 def compile_only(provider: str, case: Case) -> dict[str, Figures]:

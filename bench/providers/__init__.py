@@ -8,7 +8,7 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from bench.cases import FP8, GATED, LOSSES, NORMS, Case
+from bench.cases import CROSS_ENTROPIES, FP8, GATED, LOSSES, NORMS, Case
 
 
 class Unavailable(Exception):
@@ -41,7 +41,7 @@ class Provider:
             raise Unavailable(f"{error.name} is not installed") from error
 
 
-_ALL = (*NORMS, *FP8, *LOSSES)
+_ALL = (*NORMS, *FP8, *LOSSES, *CROSS_ENTROPIES)
 _IN_TES_LIBRARY = ("delayed", "delayed-both")  # its other recipes are put together by its binding
 _PLAIN = ("norm", "add", "qk")  # no peer has an exact weight gradient
 
@@ -53,21 +53,25 @@ PROVIDERS = {
     "te": Provider(
         "TE",
         "te",
-        (*_PLAIN, *_IN_TES_LIBRARY, "router", "balance"),
+        (*_PLAIN, *_IN_TES_LIBRARY, "router", "balance", *CROSS_ENTROPIES),
         has_layer=True,
         takes_sm_margin=True,
     ),
-    "torch": Provider("torch", "pytorch", _PLAIN, has_layer=True),
-    "compile": Provider("torch.compile", "pytorch", _PLAIN, "default", has_layer=True, lag=2),
+    "torch": Provider("torch", "pytorch", _PLAIN + CROSS_ENTROPIES, has_layer=True),
+    "compile": Provider(
+        "torch.compile", "pytorch", _PLAIN + CROSS_ENTROPIES, "default", has_layer=True, lag=2
+    ),
     "compile-best": Provider("torch.compile, best", "pytorch", _PLAIN, "best", lag=5),
-    "liger": Provider("Liger", "liger", _PLAIN, has_layer=True),
+    "liger": Provider("Liger", "liger", _PLAIN + CROSS_ENTROPIES, has_layer=True),
     "cudnn": Provider("cuDNN", "cudnn", _PLAIN),
     "quack": Provider("quack", "quack", _PLAIN, has_layer=True),
     "fla": Provider("flash-linear-attention", "linear_attention", GATED),
     "model": Provider("the model's code", "model", GATED),
     "model-compile": Provider("the model's code, compiled", "model", GATED, "default", lag=2),
-    "megatron": Provider("Megatron-Core", "megatron", LOSSES),
-    "megatron-compile": Provider("Megatron-Core, compiled", "megatron", LOSSES, "default", lag=2),
+    "megatron": Provider("Megatron-Core", "megatron", LOSSES + CROSS_ENTROPIES),
+    "megatron-compile": Provider(
+        "Megatron-Core, compiled", "megatron", LOSSES + CROSS_ENTROPIES, "default", lag=2
+    ),
 }
 OURS = ("cuda", "triton")
 COPY = "copy"  # stands as the provider of a device copy's time

@@ -24,14 +24,21 @@ class Implementation:
         own_host_code: False where the benchmark's glue calls the kernels, so that an eager time
             would say nothing about the provider.
         is_compiled: Whether it goes through `torch.compile`.
+        overwrites_inputs: Only its first forward is right, though later ones take as long.
     """
 
     def __init__(
-        self, function: Callable[..., Any], *, own_host_code: bool = True, is_compiled: bool = False
+        self,
+        function: Callable[..., Any],
+        *,
+        own_host_code: bool = True,
+        is_compiled: bool = False,
+        overwrites_inputs: bool = False,
     ) -> None:
         self._function = function
         self.own_host_code = own_host_code
         self.is_compiled = is_compiled
+        self.overwrites_inputs = overwrites_inputs
 
     def forward(self, inputs: Inputs) -> Outputs:
         outputs = self._function(*inputs.tensors)
@@ -50,8 +57,9 @@ class Implementation:
 
     def check(self, case: Case, inputs: Inputs, device: str | None = None) -> None:
         """Runs both passes once, and holds their results to float64."""
-        outputs = self.forward(inputs)
-        gradients = self.completed(self.backward(inputs, outputs))
+        given = inputs.copy() if self.overwrites_inputs else inputs
+        outputs = self.forward(given)
+        gradients = self.completed(self.backward(given, outputs))
         reference.check(case, inputs, (*outputs, *gradients), device)
 
 
@@ -63,6 +71,15 @@ def after_add(norm: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Outputs
         return norm(total, weight), total
 
     return add_then_norm
+
+
+def with_output_layer(
+    case: Case, loss: Callable[[Tensor, Tensor], Tensor]
+) -> Callable[..., Tensor]:
+    """A cross entropy of logits, after the case's output layer if it has one."""
+    if case.operation == "ce":
+        return loss
+    return lambda hidden, weight, labels: loss(hidden @ weight.T, labels)
 
 
 def require_real_gpu() -> None:

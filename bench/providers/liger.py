@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
 from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
 
 from bench.cases import Case
 from bench.inputs import EPS
@@ -14,6 +15,11 @@ _OFFSET, _CASTING, _IN_PLACE = 0.0, "llama", False
 
 
 def build(_variant: None, case: Case, _sm_margin: int) -> Implementation:
+    if case.operation == "ce":  # it has no form that spares the logits
+        return Implementation(LigerCrossEntropyLoss(reduction="none"), overwrites_inputs=True)
+    if case.operation == "linear-ce":
+        loss = LigerFusedLinearCrossEntropyLoss(reduction="none", accum_dtype=torch.float32)
+        return Implementation(lambda hidden, weight, labels: loss(weight, hidden, labels))
     function = LigerFusedAddRMSNormFunction if case.operation == "add" else LigerRMSNormFunction
     return Implementation(
         lambda *inputs: function.apply(*inputs, EPS, _OFFSET, _CASTING, _IN_PLACE)

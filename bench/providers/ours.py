@@ -1,6 +1,7 @@
 """This package, through its public functions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +65,8 @@ def build(backend: str, case: Case, sm_margin: int) -> Implementation:
         "router": router,
         "balance": balance,
         "mtp": mtp,
+        "ce": partial(ops.cross_entropy, backend=backend),
+        "linear-ce": partial(ops.linear_cross_entropy, backend=backend),
     }
     return Implementation(functions[case.operation])
 

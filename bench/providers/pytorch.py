@@ -1,6 +1,7 @@
-"""torch's own RMSNorm, eager and compiled."""
+"""torch's own RMSNorm and cross entropy, eager and compiled."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,13 @@ from torch import Tensor
 import gpusim
 from bench.cases import Case
 from bench.inputs import EPS
-from bench.providers.implementation import Implementation, after_add, require_real_gpu
+from bench.providers import Unavailable
+from bench.providers.implementation import (
+    Implementation,
+    after_add,
+    require_real_gpu,
+    with_output_layer,
+)
 
 # By default Inductor fuses dx with the weight's gradient only for twice as many rows as columns.
 _ALWAYS_FUSE = {"triton.mix_order_reduction_non_strict_mode": True}
@@ -19,6 +26,8 @@ _NEVER_TUNE = {"deterministic": True, "triton.autotune_pointwise": False}
 
 
 def build(settings: str | None, case: Case, _sm_margin: int) -> Implementation:
+    if case.is_cross_entropy:
+        return _build_cross_entropy(settings, case)
     function = after_add(_norm) if case.operation == "add" else _norm
     if settings is None:
         require_real_gpu()
@@ -48,6 +57,23 @@ def compile_arguments(settings: str) -> dict[str, Any]:
     if gpusim.is_active():
         options |= _NEVER_TUNE
     return {"fullgraph": True, "dynamic": False, "options": options}
+
+
+def _build_cross_entropy(settings: str | None, case: Case) -> Implementation:
+    if settings is not None:
+        return compiled(with_output_layer(case, _cross_entropy), settings)
+    if case.operation == "ce":
+        return Implementation(_cross_entropy)
+    if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        raise Unavailable(f"torch {torch.__version__} has no chunked linear_cross_entropy")
+    options = torch.nn.LinearCrossEntropyOptions()  # without them it makes the whole logits
+    fused = torch.nn.functional.linear_cross_entropy
+    return Implementation(partial(fused, reduction="none", options=options))
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """In fp32, as trainers call it."""
+    return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
 
 
 def _norm(x: Tensor, weight: Tensor) -> Tensor:

@@ -9,11 +9,21 @@ from bench.cases import TOPK, Case
 from bench.inputs import AUX_COEFF, EPS, Z_COEFF
 from bench.providers import Unavailable
 from bench.providers.fp8 import Quantizing, delayed_state
-from bench.providers.implementation import Implementation, Outputs, require_real_gpu
-from tests.oracles import te_library, te_losses
+from bench.providers.implementation import (
+    Implementation,
+    Outputs,
+    require_real_gpu,
+    with_output_layer,
+)
+from tests.oracles import te_cross_entropy, te_library, te_losses
 
 
 def build(_variant: None, case: Case, sm_margin: int) -> Implementation:
+    if case.is_cross_entropy:
+        if reason := te_cross_entropy.unavailable_reason():
+            raise Unavailable(reason)
+        loss = with_output_layer(case, te_cross_entropy.CrossEntropy.apply)
+        return Implementation(loss, own_host_code=False)
     if not (case.is_norm or case.fp8):
         require_real_gpu()
     if case.operation == "router":

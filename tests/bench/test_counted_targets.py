@@ -7,13 +7,14 @@ import torch
 
 from bench import publish, results
 from bench.cases import FP8, Case
-from bench.measure import counted, machine
+from bench.measure import counted, machine, timed
 from bench.providers import OURS
 from bench.results import Measurement, Results
 from bench.targets import TARGETS, verdicts_of
 from pytriton_ops.norm.problem import Options
 from pytriton_ops.runtime.device import describe_device
 from tests.norm.compiled import backward_problem, info, launches_of
+from tests.support.processes import run_in_process
 
 pytestmark = pytest.mark.simulator
 
@@ -30,6 +31,7 @@ BOTH = [
     Case("gated-groups", (2048, 2048)),
     Case("groups", (2048, 2048)),
     Case("router", (4096, 256), "fp32"),
+    Case("ce", (256, 131072)),
     *(Case(name, (256, 4096)) for name in FP8),
 ]
 # The instruction targets bind hardest at the fewest rows that give 2^24 elements.
@@ -39,6 +41,10 @@ CUDA_ONLY = [
 CUDA_ONLY.append(Case("exact", (2048, 4096)))
 RUNS = [(name, case) for case in BOTH for name in OURS] + [("cuda", case) for case in CUDA_ONLY]
 RUNS += [("triton", case) for case in CUDA_ONLY if case.width in (2880, 5120)]
+
+OUTPUT_LAYERS = [
+    (name, Case("linear-ce", (64, words))) for name in OURS for words in (32000, 50257)
+]
 
 
 @cache
@@ -72,8 +78,24 @@ def test_targets_are_met(backend, case):
         assert figures["traffic"] >= 1
 
 
+def _memory_of_output_layers():
+    return {run: timed.measure_memory(*run)["both"] for run in OUTPUT_LAYERS}
+
+
+def test_the_output_layers_logits_are_never_whole():
+    run = Results("", *machine.describe())
+    peaks = run_in_process(_memory_of_output_layers, caching_allocator=True)
+    run.add(Measurement("counted", *key, "both", figures) for key, figures in peaks.items())
+    for backend in OURS:
+        (target,) = targets_for(backend, OUTPUT_LAYERS[0][1])
+        verdicts = list(verdicts_of(target, run, backend))
+        assert len(verdicts) == 2 and all(each.met and each.figure > 0.1 for each in verdicts)
+
+
 def test_every_counted_target_is_checked_on_each_of_its_backends():
-    checked = {(target, name) for name, case in RUNS for target in targets_for(name, case)}
+    checked = {
+        (target, name) for name, case in RUNS + OUTPUT_LAYERS for target in targets_for(name, case)
+    }
     assert checked == {(target, name) for target in COUNTED for name in target.providers}
 
 

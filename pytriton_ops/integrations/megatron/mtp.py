@@ -81,7 +81,9 @@ def process_mtp_loss(
     def loss_of(first: int, states: Sequence[Tensor]) -> Tensor:
         """The share of these depths, which it also logs."""
         own = slice(first, first + len(states))
-        part = MtpTargets(*(each[own] for each in targets[:3]), targets.main_count)
+        part = MtpTargets(
+            targets.labels[own], targets.mask[own], targets.counts[own], targets.main_count
+        )
         token_losses, acceptance = zip(
             *(
                 head.run(depth, each, targets, is_training)
