@@ -40,7 +40,8 @@ format: $(VENV)/.installed
 # The kernel tests on the oldest supported torch, Triton and, where it is installed, Python.
 test-torch211: $(OLDEST_VENV)/.installed $(OLDEST_VENV)/te-core/.installed
 	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
-		tests/runtime tests/norm tests/losses tests/released tests/system/composition $(ARGS)
+		tests/runtime tests/norm tests/losses tests/released tests/system/composition \
+		tests/nn/test_main_grad.py tests/nn/replace/test_as_before.py $(ARGS)
 
 # The tests that need TE's torch modules, whose binding takes about 20 minutes to build.
 test-te: setup $(VENV)/te-full/.installed

@@ -21,6 +21,9 @@ from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
 
+# Not every Exception: checkpointing raises one of its own to end a recomputation early.
+_BAD_INPUT = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+
 
 class Adopted(RMSNorm):
     _original: type[nn.Module]
@@ -111,8 +114,8 @@ class Adopted(RMSNorm):
             raise error
         try:
             result = self._original_forward(*inputs)
-        except Exception:
-            raise error from None
+        except _BAD_INPUT as theirs:
+            raise error from theirs
         obstacle = "FX traces through a norm that has hooks or is the root"
         self._step_down(inputs, obstacle if proxies else "its kernels do not take such input")
         return result

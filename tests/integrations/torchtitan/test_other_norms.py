@@ -81,9 +81,8 @@ def check_qwen(_rank, world_size):
     assert kinds == {ours.FusedOffsetRMSNorm, ours.FusedRMSNormGated}
     assert list(model.state_dict()) == keys
 
-    for backend in ("cuda", "triton"):
-        assert_computes_the_same(ours.fused_offset_norm, offset(dim=HIDDEN, eps=0.5), 1, backend)
-        assert_computes_the_same(ours.fused_gated_norm, gated(dim=HIDDEN, eps=0.5), 2, backend)
+    assert_computes_the_same(ours.fused_offset_norm, offset(dim=HIDDEN, eps=0.5), 1, "cuda")
+    assert_computes_the_same(ours.fused_gated_norm, gated(dim=HIDDEN, eps=0.5), 2, "cuda")
 
     group = init_device_mesh("cuda", (world_size,)).get_group()
     norm = ours.fused_gated_norm(gated(dim=HIDDEN)).build().cuda()

@@ -92,6 +92,17 @@ def test_behind_accelerates_hook():
     assert not step(model, padding().cpu())[1]
 
 
+def test_in_the_forward_that_liger_binds():
+    forwards = pytest.importorskip("liger_kernel.transformers.model.qwen3_moe")
+    model = tiny("qwen3_moe", **ROUTED).eval()
+    expected = model(tokens()).aux_loss
+    model.forward = types.MethodType(forwards.lce_forward, model)
+    assert patch(model).fused_losses
+    with record() as seen:
+        found = model(tokens(), output_router_logits=True).aux_loss
+    assert "router_tally" in seen.kernel_names and relative_rms_error(found, expected) < NOISE
+
+
 def test_a_forward_that_cannot_be_copied_or_restored():
     model = tiny("qwen3_moe", **ROUTED)
     report = patch(model)

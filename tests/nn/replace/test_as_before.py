@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.fx.passes.split_module import split_module
+from torch.utils.checkpoint import checkpoint
 
 from pytriton_ops import finish_exact_weight_grads, replace_rmsnorm
 from pytriton_ops.runtime import backends
@@ -384,6 +385,16 @@ def test_input_that_only_the_original_takes(make, run):
         run(before_and_after("cuda", make)[1])
 
 
+def test_such_input_in_a_checkpoint():
+    def results(model):
+        x = rows().requires_grad_()
+        y = checkpoint(model.mambas, x, rows(1)[0], use_reentrant=False)
+        return y, *torch.autograd.grad(y, [x, model.mambas.weight], rows(3))
+
+    before, after = before_and_after()
+    assert_same_results(results(after), results(before))
+
+
 def test_input_that_neither_takes_gets_our_error():
     with pytest.raises(ValueError, match=r"weight has shape \(128,\); expected the last"):
         before_and_after()[1](rows()[:, :5])
@@ -407,8 +418,9 @@ def split_along_the_hidden_axis(_rank, world_size):
     for placement in (Replicate(), Shard(0)):
         with warns_once("shard a normalised dimension"):
             assert_same_results(sharded_step(after, placement), expected)
+    # The compiler gets our plain operators for these two, and the others' own code.
+    after.torchs.backend = after.mambas.backend = "torch"
     assert_same_results(sharded_step(after, placement, compiled), expected)
-    assert_same_results(sharded_step(before_and_after("torch")[1], placement, compiled), expected)
     with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot serve"):
         sharded_step(before_and_after("cuda")[1], placement)
 

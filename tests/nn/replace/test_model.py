@@ -163,10 +163,10 @@ def deepseek(x, w):
     ],
     ids=["Kimi", "Qwen3.5", "Mamba2", "Qwen4", "per head", "T5", "DeepSeek V4"],
 )
-def test_gates_groups_and_orders_of_rounding(backend, make, described):
+def test_gates_groups_and_orders_of_rounding(make, described):
     original = randomised(make()).bfloat16()
     norm = copy.deepcopy(original)
-    assert described in replace_rmsnorm(norm, backend=backend).replaced[""]
+    assert described in replace_rmsnorm(norm).replaced[""]
     count = 2 if isinstance(norm, GatedRMSNorm) else 1
     inputs = normal(count, 32, *norm.weight.shape, dtype=BF16)
     with record() as seen:
