@@ -19,7 +19,7 @@ def test_no_variant_spills(backend, arch, dtype):
         [131072, 1000], enumerate(product([False, True], repeat=2))
     ):
         # Each offset gives the backward another width of access.
-        options = {"smoothing": smoothing, "argmax": argmax, "offset": 2**case % 8}
+        options = {"smoothing": smoothing, "argmax": argmax, "offset": 2**case // 2}
         assert_no_spills(binaries(backend, arch, dtype, words, **options))
 
 

@@ -81,7 +81,7 @@ class Scans:
         flags = {"smoothing": problem.smooths, "argmax": problem.return_argmax}
         vector = WIDEST_ACCESS // problem.dtype.itemsize
         plan.launch(
-            _row_kernel("scan", problem, logits.shape[-1], vector, **flags),
+            _row_kernel("scan", problem, plan, logits.shape[-1], vector, **flags),
             (problem.rows * parts,),
             logits=rows.tensor,
             logit_layout=rows.layout,
@@ -138,7 +138,7 @@ class Gradients:
         problem, rows, stride = self._problem, Rows.of(self._plan, logits, 1), grad.shape[-1]
         parts = _parts(problem, width)
         self._plan.launch(
-            _row_kernel("backward", problem, stride, rows.vector_shared_with(stride)),
+            _row_kernel("backward", problem, self._plan, stride, rows.vector_shared_with(stride)),
             (problem.rows * parts,),
             logits=rows.tensor,
             logit_layout=rows.layout,
@@ -157,20 +157,27 @@ def _parts(problem: CrossEntropyProblem, columns: int) -> int:
 
 
 def _row_kernel(
-    name: str, problem: CrossEntropyProblem, columns: int, vector: int, **flags: Constant
+    name: str,
+    problem: CrossEntropyProblem,
+    plan: Plan,
+    columns: int,
+    vector: int,
+    **flags: Constant,
 ) -> Kernel:
     itemsize = problem.dtype.itemsize
     threads = _SHORT_ROW_THREADS if columns * itemsize <= _SHORT_ROW_BYTES else tiling.THREADS
-    # Triton unpacks a batch whole. 64 registers leave it 64 KiB in flight per SM, but would spill
-    # on sm_100 with every option on.
-    registers = 80 if flags and all(flags.values()) else 64
+    # 64 registers leave Triton 64 KiB in flight per SM, which the fastest memories need. It would
+    # spill there on other architectures, with an option on, or with narrow accesses.
+    is_wide = vector * itemsize == WIDEST_ACCESS
+    fits_64 = plan.device.arch in (90, 100) and is_wide and not any(flags.values())
+    registers = 64 if fits_64 and threads == tiling.THREADS else 80
     return tiling.kernel(
         f"cross_entropy_{name}",
         threads,
         logit=problem.dtype,
         label=problem.labels.dtype,
         vector=vector,
-        loads=_LOADS if vector * itemsize == WIDEST_ACCESS else 2 * _LOADS,
+        loads=_LOADS if is_wide else 2 * _LOADS,
         part_vectors=_PART_BYTES // itemsize // vector,
         blocks_per_sm=min(_THREADS_PER_SM // threads, 16),  # sm_86 holds no more
         **flags,
