@@ -27,8 +27,8 @@ class GatheringAttention(torch.nn.Module):
         own_start = starts[torch.bucketize(mine, starts, right=True) - 1]
         hidden = ((theirs > mine) | (theirs < own_start)).cuda()
 
-        both = torch.stack([key, value], -1)
-        key, value = gather_from_sequence_parallel_region(both, group=self.group).unbind(-1)
+        both = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.group)
+        key, value = both.split([key.shape[-1], value.shape[-1]], -1)
         query = query.unflatten(2, (key.shape[2], -1))
         scores = torch.einsum("sbgqd,tbgd->bgqst", query, key) / query.shape[-1] ** 0.5
         probs = scores.float().masked_fill(hidden, -torch.inf).softmax(-1).to(value.dtype)

@@ -220,6 +220,18 @@ def test_a_fused_result_is_the_tensor_that_te_would_make(scaling, fields):
         assert relative_rms_error(quantizing.values_of(out, copy), y) < step / 2
 
 
+def test_delayed_scaling_agrees_with_the_bindings_own_forward(monkeypatch):
+    monkeypatch.undo()  # TE compiles this recipe's kernels itself, so the simulator runs them
+    for_us, for_te = quantizer_for("delayed"), quantizer_for("delayed")
+    theirs = forward(for_te)[0]
+    with patch() as patched:
+        ours = forward(for_us)[0]
+    assert patched.report.fused == {"delayed": 1}
+    for name in ("_data", "_transpose", "_scale_inv"):
+        assert_same_bits(getattr(ours, name), getattr(theirs, name))
+    assert for_us.amax.item() == pytest.approx(for_te.amax.item(), rel=1e-6)
+
+
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_te_can_free_a_result_by_emptying_its_tensors(scaling):
     with patch():

@@ -9,10 +9,12 @@ import tempfile
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
+from torch.distributed import _coalescing_manager
 
 from pytriton_ops.run import launcher
 from tests.oracles import te_stand_in
@@ -47,6 +49,7 @@ def train(cases, backend, *, with_stock=True, flags=()):
 
 def _on_rank(rank, ranks, cases, flags, with_stock):
     te_stand_in.install()
+    torch.distributed._coalescing_manager = _one_by_one_for_te
     also_in_bf16 = {*cases, *(case._replace(precision="bf16") for case in cases)}
     with tempfile.NamedTemporaryFile() as file:
         sys.argv = [SCRIPT, file.name, *sorted(map(str, also_in_bf16))]
@@ -54,6 +57,13 @@ def _on_rank(rank, ranks, cases, flags, with_stock):
         with contextlib.redirect_stderr(io.StringIO()) as printed:
             launcher.main([*flags, SCRIPT, file.name, *map(str, cases)])
         return Run(pickle.load(file), stock, printed.getvalue())
+
+
+def _one_by_one_for_te(group=None, device=None, async_ops=False):
+    """TE gathers block-scaled data and scales as one NCCL group. gloo has no such groups."""
+    if device is None:
+        return _coalescing_manager(group, device, async_ops)
+    return contextlib.nullcontext(SimpleNamespace(wait=lambda: None))
 
 
 def assert_taken_over(result, case):
