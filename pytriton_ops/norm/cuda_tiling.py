@@ -110,10 +110,12 @@ def split(problem: BackwardProblem, layout: RowLayout, rules: Rules) -> Tiled:
     teams = team.stacked_in(rules.stacked_block_threads)
     strip_chunks = rules.strip_bytes // WIDEST_ACCESS
     strips = strips_of(problem, strip_chunks * team.chunk) if problem.wanted.dweight else 0
+    # A loop over slabs leaves too few registers for a first gate's terms of a whole one.
+    halves_slabs = problem.gates_first and team.chunks * team.chunk > _BACKWARD_COLUMNS
     constants = {
         **_backward_constants(problem, layout),
         **_dweight_constants(problem),
-        **team.constants(_BACKWARD_COLUMNS),
+        **team.constants(_BACKWARD_COLUMNS // 2 if halves_slabs else _BACKWARD_COLUMNS),
         "strip_chunks": strip_chunks,
         "column_blocks": strips,
     }
@@ -149,7 +151,8 @@ def persistent(
     if columns > _BACKWARD_COLUMNS:
         outside = sum(t.dtype.itemsize for name, t in tensors.items() if t and name not in staged)
         is_aligned = narrowest_access(problem, layout, *tensors.values()) == WIDEST_ACCESS
-        if outside * columns > _PENDING_BYTES or not is_aligned:
+        is_plain = problem.groups == 1 and not problem.gate
+        if outside * columns > _PENDING_BYTES or not is_aligned or not is_plain:
             return None
 
     stage_bytes = threads * (columns * sum(staged.values()) + 4)  # with each thread's rstd

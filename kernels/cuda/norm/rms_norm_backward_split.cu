@@ -12,14 +12,11 @@
 // Left to itself, the compiler gives up loads in flight for occupancy; 768 threads on an SM allow
 // 80 registers. Large blocks of light rows fit in 64, so that two can overlap their loads and
 // stores. A gate's terms take more registers.
-constexpr bool kIsAligned =
-    (kDyAlignment & kXAlignment & kAddAlignment & kGateAlignment & kWeightAlignment) == 16;
+constexpr bool kIsAligned = (kDyAlignment & kXAlignment & kAddAlignment & kWeightAlignment) == 16;
 constexpr bool kIsLight = kIsAligned && sizeof(Dy) == 2 && sizeof(Normalized) == 2 &&
-                          (!kHasAdd || sizeof(Add) == 2) && (!kHasGate || sizeof(Gate) == 2) &&
-                          (!kHasWeight || sizeof(Weight) == 2);
+                          (!kHasAdd || sizeof(Add) == 2) && (!kHasWeight || sizeof(Weight) == 2);
 constexpr bool kIsPaired = kThreads > 384 && kIsLight && !kHasGate;
-constexpr int kMinBlocks =
-    kIsPaired ? 2 : (kGatesFirst || (kHasGate && !kIsLight) ? 512 : 768) / kThreads;
+constexpr int kMinBlocks = kIsPaired ? 2 : (kHasGate ? 512 : 768) / kThreads;
 constexpr int kRowsInFlight = kIsPaired || kHasGate || kDyAlignment < 8 || kXAlignment < 8 ? 2 : 4;
 
 struct Inputs {
