@@ -67,7 +67,7 @@ def test_an_output_narrower_than_x_with_no_rowwise_copy(backend, scaling):
 
 @needs_fp8
 @pytest.mark.parametrize("scaling", ["delayed", "current", "block"])
-@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (130, 129)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (130, 129), (132, 129)], ids=str)
 def test_odd_sizes(backend, scaling, shape):
     run_and_check(*inputs(*shape), backend, scaling)
 

@@ -9,6 +9,7 @@
 constexpr int kPatchRows = 8, kPatchesAcross = 8;
 constexpr int kTileColumns = kPatchesAcross * kChunk;
 constexpr int kTileRows = kThreads / kPatchesAcross * kPatchRows;
+constexpr bool kWholePatches = kRowMultiple == kPatchRows;  // kRowMultiple divides the row count
 static_assert(kChunk == kPatchRows && kTileRows == kRows && kTileColumns == kColumns);
 
 struct Patch {
@@ -61,15 +62,14 @@ DEVICE void transpose(const PatchBytes& rows, PatchBytes& columns) {
 
 // Into a matrix of kHidden by `rows`.
 DEVICE void store_transposed(Fp8* matrix, const Patch& patch, i64 rows, const PatchBytes& bytes) {
-  constexpr int kPiece = kWholePatches ? kPatchRows : 1;
   PatchBytes columns;
   transpose(bytes, columns);
 #pragma unroll
   for (int c = 0; c < kChunk; ++c) {
     Fp8* start = matrix + (patch.position.column + c) * rows + patch.first_row;
 #pragma unroll
-    for (int r = 0; r < kPatchRows; r += kPiece) {
-      if (patch.in_row(r, rows).has(c)) columns[c].write<kPiece>(r, start + r);
+    for (int r = 0; r < kPatchRows; r += kRowMultiple) {
+      if (patch.in_row(r, rows).has(c)) columns[c].write<kRowMultiple>(r, start + r);
     }
   }
 }

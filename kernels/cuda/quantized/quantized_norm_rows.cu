@@ -14,8 +14,9 @@ constexpr int kSpanLanes = smaller(kSpanChunks, kRowThreads);
 constexpr int kChunksPerLane = kSpanChunks / kSpanLanes;
 static_assert(kTeamRows == 1 && (kSlabs == 1 || kChunksPerLane == 1));
 
-// One atomic for each block. Floats that are not negative are ordered like their bits.
-DEVICE void raise_amax(float* amax, float of_thread) {
+// Floats that are not negative are ordered like their bits. amax only ever rises, so a block that
+// does not exceed an `earlier` reading of it need not queue for its one address.
+DEVICE void raise_amax(float* amax, int earlier, float of_thread) {
   __shared__ int of_warps[kThreads / kWarpSize];
   const int of_warp = __reduce_max_sync(kAllLanes, __float_as_int(of_thread));
   if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = of_warp;
@@ -23,7 +24,7 @@ DEVICE void raise_amax(float* amax, float of_thread) {
   if (threadIdx.x < kWarpSize) {
     const int of_block = __reduce_max_sync(
         kAllLanes, threadIdx.x < kThreads / kWarpSize ? of_warps[threadIdx.x] : 0);
-    if (threadIdx.x == 0) atomicMax(reinterpret_cast<int*>(amax), of_block);
+    if (threadIdx.x == 0 && of_block > earlier) atomicMax(reinterpret_cast<int*>(amax), of_block);
   }
 }
 
@@ -35,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                         float amax_epsilon, float largest_scale) {
   constexpr bool kHasBlocks = kSpan > 0 && kWritesRowwise, kIsDelayed = !kSpan && kWritesRowwise;
   __shared__ WarpSums scratch;
-  launch_dependents();
+  if constexpr (kLaunchesDependents) launch_dependents();
 
   // A team past the end repeats the last row. It joins the barriers, and pads the scales.
   const i64 row = i64{blockIdx.x} * kTeams + team();
@@ -64,6 +65,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   // Its output. The slab that was read last is still in registers.
   const BlockScales<false> scales = {scale_inv, u64(shape.rows), kHidden};
+  const int earlier = !kSpan && threadIdx.x == 0 ? *reinterpret_cast<volatile int*>(amax) : 0;
   float largest = 0;
 #pragma unroll 1
   for (int slab = kSlabs - 1; slab >= 0; --slab) {
@@ -104,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 
   if constexpr (kSpan == 0) {
-    raise_amax(amax, largest);
+    raise_amax(amax, earlier, largest);
     if (kIsDelayed && blockIdx.x == 0 && threadIdx.x == 0) *scale_inv = __frcp_rn(factor);
   } else if constexpr (kMxfp8) {
     // The columns of a small team can end before the padding of its scales does.

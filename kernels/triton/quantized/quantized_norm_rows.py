@@ -10,7 +10,7 @@ import triton.language as tl
 from ..common.dependent_launch import launch_dependents
 from ..norm.statistic import load_slab, row_statistic
 from ..norm.tiles import load_gamma, piece_columns, store_tile
-from .cast import output_of
+from .cast import output_of, to_fp8
 from .scales import block_amax, scale_for, store_block_scales
 
 
@@ -60,9 +60,13 @@ def quantized_norm_rows(
     rows = tl.program_id(0).to(tl.int64) * config.rows + tl.arange(0, config.rows)
     inputs = x, x_strides, residual, residual_strides
     limits = amax_epsilon, largest_scale
-    launch_dependents(config.dependent_launch)
+    launch_dependents(config.launches_dependents)
     if eps_tensor is not None:
         eps = tl.load(eps_tensor)
+    if amax is not None:
+        # Floats that are not negative are ordered like their bits.
+        amax_bits = amax.to(tl.pointer_type(tl.int32))
+        earlier = tl.load(amax_bits, volatile=True)
     if scale is not None:
         factor = tl.load(scale)
         tl.store(scale_inv, tl.div_rn(1.0, factor), tl.program_id(0) == 0)
@@ -90,12 +94,13 @@ def quantized_norm_rows(
                     if scale is not None:
                         y *= factor
                 if data is not None:
-                    store_tile(data, y, rows, start + piece_columns(i, config), written, config)
+                    columns = start + piece_columns(i, config)
+                    store_tile(data, to_fp8(y, data), rows, columns, written, config)
 
         if amax is not None:
-            # Floats that are not negative are ordered like their bits.
+            # It only ever rises, so most programs need not queue for its one address.
             bits = tl.max(largest.to(tl.int32, bitcast=True))
-            tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+            tl.atomic_max(amax_bits, bits, bits > earlier, sem="relaxed")
         elif config.mxfp8 and config.writes_rowwise and SLAB < 128:
             # The tile ends before the padding of its scales does.
             for block in tl.static_range(SLAB // 32, 4):

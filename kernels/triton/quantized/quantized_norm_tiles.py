@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..common.dependent_launch import wait_for_previous_kernel
 from ..norm.tiles import load_gamma, load_rstd, load_tile, store_tile
-from .cast import output_of
+from .cast import output_of, to_fp8
 from .scales import block_amax, scale_for, store_block_scales
 from .tile import own_tile, store_transposed
 
@@ -48,10 +48,10 @@ def quantized_norm_tiles(
         tl.store(scale_inv, inverse, tl.program_id(0) == 0)
         scaled = y * factor
 
+    cast = to_fp8(scaled, columnwise_data if data is None else data)
     if data is not None:
-        store_tile(data, scaled, own_rows, columns, shape, config)
+        store_tile(data, cast, own_rows, columns, shape, config)
     if config.mxfp8:
-        store_tile(columnwise_data, scaled, own_rows, columns, shape, config)
+        store_tile(columnwise_data, cast, own_rows, columns, shape, config)
     elif columnwise_data is not None:
-        cast = scaled.to(columnwise_data.dtype.element_ty)
         store_transposed(columnwise_data, cast, own_rows, columns, rows, config)

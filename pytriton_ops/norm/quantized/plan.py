@@ -147,7 +147,7 @@ def _transpose(
 def _row_count(problem: QuantizedProblem) -> Multiple:
     """It is the length of a row of the transposed copy."""
     rows = problem.norm.rows
-    return Multiple(rows, 1 if rows % tiling.PATCH else tiling.PATCH)
+    return Multiple(rows, math.gcd(rows, tiling.PATCH))
 
 
 def _limits(problem: QuantizedProblem) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The compile-time choices of the quantised norm's kernels, in CUDA and in Triton."""
 
+import math
+
 import torch
 
 from pytriton_ops.norm import rules
@@ -23,15 +25,16 @@ def rows(problem: QuantizedProblem, layout: RowLayout, plan: Plan, writes_rowwis
     tiled = TILINGS[plan.language].forward(norm, layout, plan.device, rules.RULES)
     threads = tiled.kernel.threads
     constants = {**tiled.kernel.constants, **_of_recipe(problem), "writes_rowwise": writes_rowwise}
+    recipe = problem.recipe
+    is_followed = (recipe.columnwise or recipe.scaling == "current") and recipe.amax_group is None
+    constants["launches_dependents"] = bool(is_followed and plan.device.has_dependent_launch)
     if plan.language == "cuda":
         team = Team.of(norm, rules.RULES)
         registers = _row_registers(problem, layout, team.chunks * team.chunk)
         resident = min(plan.device.threads_per_sm, _REGISTERS_PER_SM // registers)
         constants |= {"team_rows": 1, "blocks_per_sm": max(1, resident // threads)}
         tiled = tiled._replace(rows_per_block=threads // team.threads)
-    is_read_again = problem.recipe.scaling == "current" or (
-        problem.recipe.scaling in SPANS and problem.recipe.columnwise
-    )
+    is_read_again = recipe.scaling == "current" or (recipe.scaling in SPANS and recipe.columnwise)
     return tiled._replace(
         kernel=Kernel("quantized/quantized_norm_rows", threads, constants),
         reads_once=tiled.reads_once and not is_read_again,
@@ -103,7 +106,7 @@ def _tiled(
         "columns": columns,
         "tiles_across": across,
         "chunk": PATCH,
-        "whole_patches": norm.rows % PATCH == 0,
+        "row_multiple": math.gcd(norm.rows, PATCH),
     }
     return Tiled(Kernel(f"quantized/{name}", threads, shape | constants), rows, across)
 

@@ -31,8 +31,14 @@ def test_accesses_are_wide_and_the_second_kernel_waits(backend, scaling):
         compile_variant(step.kernel, 90) for step in steps(backend, 90, scaling, 4096, BF16)
     )
     assert_waits_before_it_touches_memory(second)
+    assert "PREEXIT" in opcodes_of(first)
     code = opcodes_of(first) + opcodes_of(second)
     assert not any("16" in each or "U8" in each for each in code if each.startswith("LDG"))
     assert "STG.E.64" in code and "STG.E.U16" not in code
     if scaling in ("block", "mxfp8"):
         assert not any(each.startswith(("MUFU.RCP", "CALL")) for each in code)  # nothing divides
+
+
+def test_a_lone_kernel_lets_no_other_start_early(backend):
+    (step,) = steps(backend, 90, "block", 4096, BF16, columnwise=False)
+    assert "PREEXIT" not in opcodes_of(compile_variant(step.kernel, 90))

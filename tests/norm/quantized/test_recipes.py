@@ -9,6 +9,7 @@ from tests.norm.quantized.running import inputs, run_and_check, state_for
 from tests.oracles.fp8_recipes import E5M2
 from tests.support.accuracy import assert_accurate, assert_same_bits, reference
 from tests.support.device import no_synchronisation
+from tests.support.processes import run_in_process
 
 
 def test_both_copies(any_backend, scaling):
@@ -37,7 +38,7 @@ def test_delayed_in_e5m2_with_a_residual_and_the_columnwise_copy_alone(any_backe
 
 
 def test_current_in_powers_of_two_with_an_fp32_sum(any_backend):
-    x, weight = inputs(131, 72, dtype=FP16)
+    x, weight = inputs(132, 72, dtype=FP16)
     options = with_residual(x, residual_dtype=FP32, power_of_two_scales=True, amax_epsilon=3e4)
     run_and_check(x, weight, any_backend, "current", round_before_weight=True, **options)
 
@@ -57,6 +58,19 @@ def test_mxfp8_swizzled_from_fp32_without_a_weight(any_backend):
 
 def test_triton_sums_a_row_in_the_norms_order_even_where_it_stores_no_y():
     run_and_check(*inputs(160, 64, dtype=FP32), "triton", "current", out_dtype=BF16)
+
+
+def just_above_a_tie():
+    """Going by way of fp16 would land on the tie, and round down."""
+    x, weight = torch.ones(2, 8).cuda(), torch.full((8,), 1.0625001).cuda()
+    for backend in ("cuda", "triton"):
+        state = state_for("delayed", scale=1.0)
+        q = quantized_rms_norm(x, weight, 0, scaling="delayed", backend=backend, **state)
+        assert (q.data.cpu().float() == 1.125).all(), backend
+
+
+def test_sm_89_rounds_once():
+    run_in_process(just_above_a_tie, profile="l40s")
 
 
 def test_input_that_must_be_copied(any_backend, scaling):
