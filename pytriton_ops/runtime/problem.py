@@ -71,8 +71,9 @@ class Problem(ABC):
     def device(self) -> torch.device: ...
 
     @property
-    @abstractmethod
-    def requested_backend(self) -> str | None: ...
+    def requested_backend(self) -> str | None:
+        """The field `backend`, unless a subclass keeps that in a record."""
+        return self.backend  # type: ignore[attr-defined]
 
     @abstractmethod
     def check(self) -> None:

@@ -23,10 +23,6 @@ class BalanceProblem(Problem):
     def device(self) -> torch.device:
         return self.counts.device
 
-    @property
-    def requested_backend(self) -> str | None:
-        return self.backend
-
     def obstacle(self) -> str | None:
         return float64_among(*[like and like.dtype for like in self.results()])
 

@@ -45,10 +45,6 @@ class TargetsProblem(Problem):
         return self.labels.device
 
     @property
-    def requested_backend(self) -> str | None:
-        return self.backend
-
-    @property
     def sharding(self) -> Sharding:
         return Sharding(self.labels.shape[1], self.rank, self.ranks, self.zigzag)
 
@@ -80,10 +76,6 @@ class LossProblem(Problem):
     @property
     def device(self) -> torch.device:
         return self.mask.device
-
-    @property
-    def requested_backend(self) -> str | None:
-        return self.backend
 
     @property
     def depth(self) -> int:

@@ -35,10 +35,6 @@ class RouterProblem(Problem):
         return self.logits.device
 
     @property
-    def requested_backend(self) -> str | None:
-        return self.backend
-
-    @property
     def tokens(self) -> int:
         return math.prod(self.logits.shape[:-1])
 
