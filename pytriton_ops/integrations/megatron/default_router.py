@@ -10,6 +10,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from pytriton_ops.integrations.megatron.router import FusedLossRouter
+from pytriton_ops.runtime.backends import Backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class RouterReport:
         return "\n".join(lines)
 
 
-def replace_default_router(backend: str | None) -> RouterReport:
+def replace_default_router(backend: Backend | None) -> RouterReport:
     """From now on, a layer whose spec names `TopKRouter` builds a `FusedLossRouter`."""
     report, build = RouterReport(), MoELayer.__init__
     fused = partial(FusedLossRouter, backend=backend)

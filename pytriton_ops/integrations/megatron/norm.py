@@ -7,6 +7,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from pytriton_ops.integrations.megatron.patching import is_patched
 from pytriton_ops.nn.rms_norm import RMSNorm
+from pytriton_ops.runtime.backends import Backend
 
 
 class MegatronRMSNorm(RMSNorm):
@@ -32,7 +33,7 @@ class MegatronRMSNorm(RMSNorm):
         has_residual: bool = False,
         extra_state: bool = True,
         exact_weight_grad: bool = False,
-        backend: str | None = None,
+        backend: Backend | None = None,
     ) -> None:
         if config.normalization != "RMSNorm":
             raise ValueError(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pytriton_ops.losses import RouterLosses, router_losses
 from pytriton_ops.losses.router.running_counts import in_non_reentrant_recompute
-from pytriton_ops.runtime.backends import check_backend_name
+from pytriton_ops.runtime.backends import Backend, check_backend_name
 
 _METRIC_NAMES = {
     "aux_loss": "load_balancing_loss",
@@ -30,7 +30,7 @@ class FusedLossRouter(TopKRouter):
     tensor_model_parallel = False  # Megatron-FSDP knows the stock router by its class name
     _hides_aux_loss = False
 
-    def __init__(self, *args: Any, backend: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, backend: Backend | None = None, **kwargs: Any) -> None:
         check_backend_name(backend)
         super().__init__(*args, **kwargs)
         self.backend = backend

@@ -20,7 +20,7 @@ from pytriton_ops.integrations.megatron import folded, gated, spec_tree
 from pytriton_ops.integrations.megatron.norm import MegatronRMSNorm
 from pytriton_ops.integrations.megatron.report import SpecReport
 from pytriton_ops.integrations.megatron.router import FusedLossRouter
-from pytriton_ops.runtime.backends import check_backend_name
+from pytriton_ops.runtime.backends import Backend, check_backend_name
 
 Spec = TypeVar("Spec")
 
@@ -36,7 +36,7 @@ def convert_spec(
     *,
     unfold: bool = False,
     exact_weight_grad: bool = False,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> tuple[Spec, SpecReport]:
     """Returns a copy of `spec` with the fused norm and router in its slots, and a report.
 
@@ -73,7 +73,7 @@ class _Conversion:
     config: TransformerConfig
     unfold: bool
     exact_weight_grad: bool
-    backend: str | None
+    backend: Backend | None
     report: SpecReport = field(default_factory=SpecReport)
 
     def convert(self, spec: Any, prefix: str) -> Any:

@@ -7,6 +7,7 @@ import gc
 import pickle
 import sys
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-from tests.integrations.megatron.support import layout, randomized
+from tests.integrations.megatron.support import layout, randomized, reset_globals
 from tests.losses.reference import positions_of_rank
 from tests.system.layouts.megatron_attention import GatheringAttention
 from tests.system.te_training import cases, watching
@@ -120,14 +121,19 @@ def train(case):
     return gpt, losses, gradients
 
 
+def watched(case):
+    with watching.watch() as seen:
+        gpt, losses, gradients = train(case)
+    FP8GlobalStateManager.reset()
+    reset_globals()
+    return watching.Result(losses, gradients, *watching.count_modules(gpt), **seen)
+
+
 if __name__ == "__main__":
-    gc.freeze()  # or the collection after each case would go through all that was imported
+    gc.freeze()  # or the collection after each layout would go through all that was imported
     results = {}
-    for name in sys.argv[2:]:
-        case = cases.Case(*name.split("-"))
-        sizes = cases.LAYOUTS[case.layout]
-        with layout(**sizes, expert_tensor_parallel_size=1), watching.watch() as seen:
-            gpt, losses, gradients = train(case)
-        results[name] = watching.Result(losses, gradients, *watching.count_modules(gpt), **seen)
-        FP8GlobalStateManager.reset()
+    chosen = [cases.Case(*name.split("-")) for name in sys.argv[2:]]
+    for name, group in groupby(chosen, lambda case: case.layout):  # each one starts many threads
+        with layout(**cases.LAYOUTS[name], expert_tensor_parallel_size=1):
+            results |= {str(case): watched(case) for case in group}
     Path(sys.argv[1]).write_bytes(pickle.dumps(results))
