@@ -15,7 +15,7 @@ from bench.cases import Case
 from bench.inputs import Inputs, make_inputs
 from bench.measure import overlap
 from bench.measure.replay import Replay, each_buffer, effort, reported, stream
-from bench.providers import PROVIDERS
+from bench.providers import PROVIDERS, Unavailable
 from bench.providers.implementation import Implementation
 from bench.results import Figures
 
@@ -44,7 +44,7 @@ def measure(provider: str, case: Case) -> dict[str, Figures]:
         for which, one_round in (("forward", forward), ("backward", backward), ("both", both)):
             replay = _capture(case, which, one_round, len(layers))
             figures[which] = replay.time() | {"working_set_bytes": _bytes(case, which, layers)}
-            if which == "both" and not implementation.overwrites_inputs:
+            if which == "both":
                 _check_replay(case, layers[-1], replay)
             if which == "backward" and case.is_norm:
                 figures[which] |= _beside_communication(provider, case, layers, replay)
@@ -105,6 +105,8 @@ def _on_own_stream() -> Iterator[None]:
 def _checked(provider: str, case: Case) -> tuple[Implementation, list[Inputs]]:
     """The implementation, found to be right, and the inputs of enough layers to overflow L2."""
     implementation, inputs = PROVIDERS[provider].build(case), make_inputs(case)
+    if implementation.synchronises:
+        raise Unavailable("it waits for the device, so no CUDA graph can time it")
     implementation.check(case, inputs)
     buffers = effort().buffers(min(map(case.floor_bytes, ("forward", "backward"))))
     return implementation, [inputs, *(inputs.copy() for _ in range(buffers - 1))]

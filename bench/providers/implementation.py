@@ -24,7 +24,8 @@ class Implementation:
         own_host_code: False where the benchmark's glue calls the kernels, so that an eager time
             would say nothing about the provider.
         is_compiled: Whether it goes through `torch.compile`.
-        overwrites_inputs: Only its first forward is right, though later ones take as long.
+        overwrites_inputs: Whether its forward destroys them.
+        synchronises: Whether it waits for the device, so that no CUDA graph can hold it.
     """
 
     def __init__(
@@ -34,11 +35,13 @@ class Implementation:
         own_host_code: bool = True,
         is_compiled: bool = False,
         overwrites_inputs: bool = False,
+        synchronises: bool = False,
     ) -> None:
         self._function = function
         self.own_host_code = own_host_code
         self.is_compiled = is_compiled
         self.overwrites_inputs = overwrites_inputs
+        self.synchronises = synchronises
 
     def forward(self, inputs: Inputs) -> Outputs:
         outputs = self._function(*inputs.tensors)
@@ -57,9 +60,8 @@ class Implementation:
 
     def check(self, case: Case, inputs: Inputs, device: str | None = None) -> None:
         """Runs both passes once, and holds their results to float64."""
-        given = inputs.copy() if self.overwrites_inputs else inputs
-        outputs = self.forward(given)
-        gradients = self.completed(self.backward(given, outputs))
+        outputs = self.forward(inputs)
+        gradients = self.completed(self.backward(inputs, outputs))
         reference.check(case, inputs, (*outputs, *gradients), device)
 
 

@@ -16,10 +16,14 @@ _OFFSET, _CASTING, _IN_PLACE = 0.0, "llama", False
 
 def build(_variant: None, case: Case, _sm_margin: int) -> Implementation:
     if case.operation == "ce":  # it has no form that spares the logits
-        return Implementation(LigerCrossEntropyLoss(reduction="none"), overwrites_inputs=True)
+        return Implementation(
+            LigerCrossEntropyLoss(reduction="none"), overwrites_inputs=True, synchronises=True
+        )
     if case.operation == "linear-ce":
         loss = LigerFusedLinearCrossEntropyLoss(reduction="none", accum_dtype=torch.float32)
-        return Implementation(lambda hidden, weight, labels: loss(weight, hidden, labels))
+        return Implementation(
+            lambda hidden, weight, labels: loss(weight, hidden, labels), synchronises=True
+        )
     function = LigerFusedAddRMSNormFunction if case.operation == "add" else LigerRMSNormFunction
     return Implementation(
         lambda *inputs: function.apply(*inputs, EPS, _OFFSET, _CASTING, _IN_PLACE)
