@@ -1,6 +1,7 @@
 """The public RMSNorm functions."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -221,7 +222,7 @@ def _normalize_watched(
     obstacle = watchers.transform_obstacle() or subclasses.obstacle(x, weight, options.group_size)
     if not obstacle and (rule := subclasses.rule_for(x, residual, weight)):
         return rule(
-            lambda *local: normalize(*local, eps, options, returns_sum),
+            partial(normalize, eps=eps, options=options, returns_sum=returns_sum),
             subclasses.Inputs(x, residual, weight, into, options.group_size, "residual"),
         )
 

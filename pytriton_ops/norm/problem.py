@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -56,7 +56,8 @@ class Wanted(NamedTuple):
 
 
 # A field that is None unless it is given. A plain default would be the gated operators' too.
-_ONLY_IF_GATED: dict[str, Any] = {"default_factory": lambda: None, "kw_only": True}
+def _absent() -> None:
+    return None
 
 
 class NormProblem(Problem):
@@ -179,11 +180,11 @@ class ForwardProblem(NormProblem):
 
     x: TensorInfo
     residual: TensorInfo | None
-    gate: TensorInfo | None = field(**_ONLY_IF_GATED)
+    gate: TensorInfo | None = field(default_factory=_absent, kw_only=True)
     weight: TensorInfo | None
     weight_grad_into: TensorInfo | None  # only handed on to the registered operator's derivative
     eps: Number
-    gating: Gating | None = field(**_ONLY_IF_GATED)
+    gating: Gating | None = field(default_factory=_absent, kw_only=True)
     options: Options
     eps_tensor: TensorInfo | None = None  # in place of eps, where a compiler keeps that symbolic
 
@@ -224,14 +225,14 @@ class BackwardProblem(NormProblem):
 
     dy: TensorInfo
     x: TensorInfo
-    gate: TensorInfo | None = field(**_ONLY_IF_GATED)
+    gate: TensorInfo | None = field(default_factory=_absent, kw_only=True)
     rstd: TensorInfo
     weight: TensorInfo | None
     add: TensorInfo | None
     weight_grad_into: TensorInfo | None  # given only if the weight's gradient is wanted
     wanted: Wanted
     eps: Number  # unused, but stored programs pass it
-    gating: Gating | None = field(**_ONLY_IF_GATED)
+    gating: Gating | None = field(default_factory=_absent, kw_only=True)
     options: Options
 
     @property
@@ -267,7 +268,7 @@ class BackwardProblem(NormProblem):
         weight = self.weight if self.wanted.dweight and not self.weight_grad_into else None
         dx_dtypes = self.wanted.dx_dtype, self.wanted.second_dx_dtype
         return (
-            *(dtype and Like(self.x.shape, dtype) for dtype in dx_dtypes),
+            *(Like(self.x.shape, dtype) if dtype else None for dtype in dx_dtypes),
             weight and Like(weight.shape, weight.dtype),
         )
 

@@ -4,7 +4,7 @@ import importlib
 import os
 import warnings
 from functools import cache
-from typing import Literal, get_args
+from typing import Annotated
 
 import torch
 
@@ -14,8 +14,8 @@ from pytriton_ops.runtime.checks import check_choice
 from pytriton_ops.runtime.cuda import nvrtc
 from pytriton_ops.runtime.device import describe_device
 
-Backend = Literal["cuda", "triton", "torch"]  # the best comes first
-BACKENDS: tuple[Backend, ...] = get_args(Backend)
+BACKENDS = ("cuda", "triton", "torch")  # the best comes first
+Backend = Annotated[str, BACKENDS]  # any string to a type checker, since it often comes from a flag
 BACKEND_VARIABLE = "PYTRITON_OPS_BACKEND"
 
 _OLDEST_ARCH = 80  # for bf16 conversions and cp.async

@@ -67,7 +67,7 @@ class Operator:
         self._mutates = mutates or {}
         # Without a derivative of its own, as a backward half is, it has that of `plain`.
         self._differentiable: Callable[..., Results] = partial(DifferentiatedPlainly.of, self)
-        self._direct = self._differentiable
+        self._direct: Callable[..., Results] = self._differentiable
 
         kinds = [parameter.kind for parameter in self.signature.parameters]
         cache = _C.CallCache(

@@ -42,7 +42,7 @@ class DifferentiatedPlainly(torch.autograd.Function):
             torch.autograd.grad(
                 [results[i] for i in used],
                 [each for each, needed in zip(arguments, is_needed, strict=True) if needed],
-                [grads[i] for i in used],  # type: ignore[misc]
+                [grads[i] for i in used],
                 create_graph=goes_higher,
                 allow_unused=True,
             )

@@ -7,7 +7,7 @@ import dataclasses
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,12 +52,14 @@ class Parameter(NamedTuple):
         label = labels.get(name, name)
         if typing.get_origin(hint) is Literal:
             return cls(name, label, "str", is_optional, default, typing.get_args(hint))
+        if typing.get_origin(hint) is Annotated:
+            return cls(name, label, "str", is_optional, default, typing.get_args(hint)[1])
         if hint in _SCHEMA_TYPES:
             per_call = hint if hint in (Number, Integer) else None
             return cls(name, label, _SCHEMA_TYPES[hint], is_optional, default, per_call=per_call)
         fields = tuple(
             cls.of(field, field_hint, hint._field_defaults.get(field, _REQUIRED), labels)
-            for field, field_hint in typing.get_type_hints(hint).items()
+            for field, field_hint in typing.get_type_hints(hint, include_extras=True).items()
         )
         return cls(name, label, "record", False, default, record=hint, fields=fields)
 
@@ -110,7 +112,7 @@ class Signature:
     def __init__(
         self, problem: type[Problem], labels: Mapping[str, str], without: Collection[str]
     ) -> None:
-        hints = typing.get_type_hints(problem)
+        hints = typing.get_type_hints(problem, include_extras=True)
         self._problem = problem
         self._absent = dict.fromkeys(without)
         self.parameters = tuple(
