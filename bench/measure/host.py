@@ -16,7 +16,8 @@ from bench.providers import PROVIDERS, Unavailable
 from bench.results import Figures
 
 CHAIN_LAYERS = 32
-_SAMPLES = 120  # each of one step: the driver's queue never fills, and some escape all other load
+_STEPS_PER_SAMPLE = 3  # few enough launches that the driver's queue never fills
+_SAMPLES = 40
 
 
 def measure_chains(pairs: Sequence[tuple[str, Case]]) -> list[Figures | str]:
@@ -35,8 +36,9 @@ def measure_chains(pairs: Sequence[tuple[str, Case]]) -> list[Figures | str]:
     def sample(step: Callable[[], None]) -> float:
         torch.cuda.synchronize()
         start = _clock()
-        step()
-        return 1e6 * (_clock() - start) / CHAIN_LAYERS
+        for _ in range(_STEPS_PER_SAMPLE):
+            step()
+        return 1e6 * (_clock() - start) / (_STEPS_PER_SAMPLE * CHAIN_LAYERS)
 
     for step in steps.values():
         sample(step)

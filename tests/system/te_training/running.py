@@ -24,7 +24,7 @@ from tests.system.te_training.cases import STEPS
 
 SCRIPT = str(Path(__file__).with_name("script.py"))
 BF16_STEP = torch.finfo(torch.bfloat16).eps
-BF16_TOLERANCE = BF16_STEP * 32**0.5  # independent roundings, some ten in each of three layers
+BF16_TOLERANCE = 4 * BF16_STEP
 
 
 class Run(NamedTuple):
