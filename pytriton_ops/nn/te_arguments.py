@@ -85,7 +85,8 @@ def deprecated_margin(name: str, stage: str) -> property:
         return module._sm_margins[stage]
 
     def write(module: Any, margin: int) -> None:
-        warn_deprecated(name, "the sm_margin argument", stacklevel=4)
+        # The caller is behind our __setattr__ and Module's.
+        warn_deprecated(name, "the sm_margin argument", stacklevel=5)
         module._sm_margins[stage] = checked_margin(name, margin)
 
     return property(read, write)

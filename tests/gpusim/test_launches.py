@@ -220,4 +220,4 @@ def test_installing_too_late_or_wrongly():
     with pytest.raises(RuntimeError, match="already in use"):
         gpusim.install()
     with pytest.raises(ValueError, match="expected one of h100, a100, l40s"):
-        gpusim.install("a100")
+        gpusim.install("v100")
