@@ -8,10 +8,24 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import wait_for_previous_kernel
-from ..norm.tiles import load_gamma, load_rstd, load_tile, store_tile
+from ..norm.tiles import load_rstd, load_tile, store_tile
 from .cast import output_of, to_fp8
 from .scales import block_amax, scale_for, store_block_scales
 from .tile import own_tile, store_transposed
+
+
+@triton.jit
+def _gamma_for_each_row(
+    weight: "tl.tensor | None", columns: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Triton 3.6 would load a single row again, element by element, for the transposed copy."""
+    gamma = 1.0
+    if weight is not None:
+        at = columns[None, :] + tl.zeros((config.rows, 1), tl.int32)
+        gamma = tl.load(weight + at, at < config.hidden, 0.0).to(tl.float32)
+        if config.zero_centered_gamma:
+            gamma += 1.0
+    return gamma
 
 
 @triton.jit
@@ -36,7 +50,7 @@ def quantized_norm_tiles(
     wait_for_previous_kernel(config.wait)
     h = load_tile(x, x_strides, own_rows, columns, shape, config)
     xhat = h * load_rstd(rstds, own_rows, shape)
-    y = output_of(xhat, load_gamma(weight, columns, config), config)
+    y = output_of(xhat, _gamma_for_each_row(weight, columns, config), config)
 
     if config.span:
         tl.static_assert(config.rows == config.span)
