@@ -13,18 +13,12 @@ def targets(
     problem: TargetsProblem, labels: Tensor, loss_mask: Tensor, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     sharding, depth = problem.sharding, problem.depth
-    rows, device = labels.shape[0], labels.device
+    device = labels.device
     length, total = sharding.length, sharding.global_length
     if problem.ignore_index is not None:
         loss_mask = loss_mask.masked_fill(labels == problem.ignore_index, 0)
-    # A label and its mask bit share a word, and a weight takes a second: one collective for all.
-    planes = [2 * labels.long() + (loss_mask != 0)]
-    if problem.weighted:
-        planes.append(loss_mask.double().view(torch.int64))
-    words = torch.stack(planes, -1).contiguous()
-    if problem.group_name:
-        words = all_gather(words, problem.group_name)
-    words = words.view(sharding.ranks, rows, length, len(planes)).transpose(0, 1).flatten(1, 2)
+    words = 2 * labels.long() + (loss_mask != 0)  # a label and its mask bit
+    planes = _of_whole_rows(problem, words, loss_mask.double() if problem.weighted else None)
 
     position = torch.arange(total, device=device)
     start, end = torch.zeros_like(position), torch.full_like(position, total)
@@ -39,17 +33,27 @@ def targets(
 
     stored_at = _zigzag_places(position, start, end, sharding) if sharding.zigzag else position
     ahead = position + torch.arange(depth + 1, device=device)[:, None]
-    shifted = words[:, stored_at[ahead.clamp(max=total - 1)]].transpose(0, 1)
-    shifted = shifted.where(((ahead < end) & ~malformed)[:, None, :, None], 0)
-    if problem.weighted:
-        mask = shifted[..., 1].view(torch.float64).float()
-    else:
-        mask = (shifted[..., 0] & 1).bool()
+    sources, is_inside = stored_at[ahead.clamp(max=total - 1)], (ahead < end) & ~malformed
+    shifted, *weights = (
+        plane[:, sources].transpose(0, 1).where(is_inside[:, None], 0) for plane in planes
+    )
+    mask = weights[0].float() if weights else (shifted & 1).bool()
     counts = mask.sum((1, 2)).masked_fill(malformed, torch.nan if problem.weighted else -1)
 
     own = stored_at.argsort()[sharding.rank * length : (sharding.rank + 1) * length]
-    shifted = (shifted[1:, :, own, 0] >> 1).to(labels.dtype)
+    shifted = (shifted[1:, :, own] >> 1).to(labels.dtype)
     return shifted.contiguous(), mask[1:, :, own].contiguous(), counts
+
+
+def _of_whole_rows(problem: TargetsProblem, words: Tensor, weights: Tensor | None) -> list[Tensor]:
+    """Each with the ranks' parts end to end. One collective carries both."""
+    if not problem.group_name:
+        return [words] if weights is None else [words, weights]
+    planes = [words] if weights is None else [words, weights.view(torch.int64)]
+    gathered = all_gather(torch.stack(planes, -1).contiguous(), problem.group_name)
+    whole = gathered.view(problem.ranks, *words.shape, len(planes)).transpose(0, 1).flatten(1, 2)
+    words, *bits = whole.unbind(-1)
+    return [words, *(each.view(torch.float64) for each in bits)]
 
 
 def forward(

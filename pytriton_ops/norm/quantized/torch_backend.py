@@ -86,7 +86,7 @@ def _scale_for(problem: QuantizedProblem, amax: Tensor, amax_epsilon: float) -> 
     scale = torch.full_like(amax, torch.finfo(problem.recipe.fp8_dtype).max) / amax
     scale = scale.masked_fill(scale.isinf(), problem.largest_scale)
     if problem.power_of_two_scales:
-        scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+        scale = scale / (2 * scale.frexp().mantissa)
     return scale.masked_fill((amax == 0) | ~amax.isfinite(), 1)
 
 
@@ -106,8 +106,7 @@ def _exponent_and_scale_for(amax: Tensor, fp8_dtype: torch.dtype) -> tuple[Tenso
 def _cast(values: Tensor, fp8_dtype: torch.dtype) -> Tensor:
     """As the GPU's instruction does, it saturates and has only one NaN."""
     largest = torch.finfo(fp8_dtype).max
-    data = values.clamp(-largest, largest).to(fp8_dtype)
-    return data.view(torch.uint8).masked_fill(values.isnan(), 0x7F).view(fp8_dtype)
+    return values.clamp(-largest, largest).masked_fill(values.isnan(), torch.nan).to(fp8_dtype)
 
 
 def _fresh(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -76,7 +76,7 @@ def quantized(backend, number, **tensors):
 
 def quantized_in_blocks(backend, number, x, weight):
     q = ops.quantized_rms_norm(x, weight, number, scaling="block", columnwise=True, backend=backend)
-    return [each.view(torch.uint8) if each.itemsize == 1 else each for each in q[:5]]
+    return [each.float() for each in q[:5]]
 
 
 def mtp_loss(backend, number, token_losses, mask, counts, main_count):
