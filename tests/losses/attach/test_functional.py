@@ -142,6 +142,7 @@ def test_a_probe_does_not_use_up_a_kept_parameters_zeros(maybe_compile):
     assert unused.grad.item() == 0
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")  # torch's own, which it gives once a process
 def test_differentiating_a_gradient_does_not_send_the_scale_again():
     x = leaf(3.0)
     (grad,) = torch.autograd.grad(attach_loss(x * 1, x.pow(3)).square(), x, create_graph=True)
@@ -149,8 +150,7 @@ def test_differentiating_a_gradient_does_not_send_the_scale_again():
     with pytest.raises(RuntimeError, match="attach_loss has no second derivative"):
         grad.backward()
 
-    with pytest.warns(UserWarning, match="create_graph"):
-        attach_loss(x * 1, x.pow(3)).square().backward(create_graph=True)
+    attach_loss(x * 1, x.pow(3)).square().backward(create_graph=True)
     assert torch.autograd.grad(x.grad, x)[0].item() == 2 + 18
 
 
