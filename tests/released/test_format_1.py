@@ -1,4 +1,4 @@
-"""What commit 635c263 stored still opens and gives its results, and its calls still bind."""
+"""What each release stored still opens and gives its results, and its calls still bind."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.export.passes import move_to_device_pass
 
 import pytriton_ops as ops
 from tests.released import subjects
@@ -13,11 +14,28 @@ from tests.support.accuracy import relative_rms_error
 from tests.support.device import record
 
 STORED = Path(__file__).parent / "format_1"
-RESULTS = torch.load(STORED / "results.pt")
+LATEST = STORED / "354652e"
+LIBRARIES = {"hugging_face": "transformers", "torchtitan": "torchtitan"}
+
+
+def each_file(pattern):
+    paths = sorted(STORED.glob(f"*/{pattern}"))
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}-{p.stem}")
 
 
 def lines_of(name):
-    return (STORED / name).read_text().splitlines()
+    return sorted({line for p in STORED.glob(f"*/{name}") for line in p.read_text().splitlines()})
+
+
+def results_beside(path):
+    return torch.load(path.with_name("results.pt"))
+
+
+def load_model(path):
+    for source, library in LIBRARIES.items():
+        if path.stem.endswith(source):
+            pytest.importorskip(library)
+    return torch.load(path, weights_only=False)
 
 
 def assert_same_results(found, expected):
@@ -28,44 +46,84 @@ def assert_same_results(found, expected):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("source", ["torch", "hugging_face"])
-def test_a_pickled_model(source, device):
-    if source == "hugging_face":
-        pytest.importorskip("transformers")
-    model = torch.load(STORED / f"model_{source}.pt", weights_only=False).to(device)
-    assert all(isinstance(norm, ops.RMSNorm) for norm in model)
-    assert model[0].weight.sequence_parallel and "exact_weight_grad=True" in repr(model)
+@each_file("model_*.pt")
+def test_a_pickled_model(path, device):
+    model, name = load_model(path).to(device), path.stem.removeprefix("model_")
+    if name in ("torch", "hugging_face"):
+        assert all(isinstance(norm, ops.RMSNorm) for norm in model)
+        assert model[0].weight.sequence_parallel and "exact_weight_grad=True" in repr(model)
     with record() as seen:
-        assert_same_results(subjects.step(model, device), RESULTS[source])
+        assert_same_results(subjects.step(model, device), results_beside(path)[name])
     assert seen.kernel_names.count("rms_norm_forward") == len(model) * (device == "cuda")
 
 
-def test_a_state_dict():
-    model = subjects.norms(nn.RMSNorm(subjects.HIDDEN, 1e-4))
+@pytest.mark.parametrize("path", sorted(LATEST.glob("model_*.pt")), ids=lambda path: path.stem)
+def test_a_pickled_model_rounds_where_it_did(path):
+    """Another order of rounding changes a quarter of the values, and of summing hardly any."""
+    expected = results_beside(path)[f"{path.stem.removeprefix('model_')} in bfloat16"]
+    for ours, theirs in zip(subjects.in_bfloat16(load_model(path)), expected, strict=True):
+        assert (ours != theirs).sum() <= 1
+
+
+@each_file("state_dict*.pt")
+def test_a_state_dict(path):
+    if path.stem.endswith("gated"):
+        name, model = "gated", subjects.gated_and_grouped_norms()
+    else:
+        name, model = "torch", subjects.norms(nn.RMSNorm(subjects.HIDDEN, 1e-4))
     for weight in model.parameters():
         nn.init.zeros_(weight)
-    model.load_state_dict(torch.load(STORED / "state_dict.pt"), strict=True)
-    assert_same_results(subjects.step(model), RESULTS["torch"])
+    model.load_state_dict(torch.load(path), strict=True)
+    assert_same_results(subjects.step(model), results_beside(path)[name])
 
 
-def test_an_exact_sum_a_loss_scale_and_the_result_records():
-    stored = torch.load(STORED / "objects.pt", weights_only=False)
-    assert_same_results([subjects.add_to(stored["exact_sum"])], [RESULTS["exact_sum"]])
+@each_file("objects.pt")
+def test_an_exact_sum_a_loss_scale_and_the_result_records(path):
+    stored, results = torch.load(path, weights_only=False), results_beside(path)
+    assert_same_results([subjects.add_to(stored["exact_sum"])], [results["exact_sum"]])
 
     loss = torch.ones((), requires_grad=True)
     ops.attach_loss(torch.ones(2), loss, stored["loss_scale"]).sum().backward()
     assert loss.grad == 8 * 3 / 4
 
     kinds = [ops.ReplacementReport, ops.RouterLosses, ops.MtpTargets, ops.MtpLoss]
+    kinds += [ops.QuantizedNorm] * (path.parent == LATEST)
     assert list(map(type, stored["records"])) == kinds
-    report, _, targets, mtp = stored["records"]
+    report, _, targets, mtp, *_ = stored["records"]
     assert "Replaced 1 of 1" in repr(report)
     assert_same_results(ops.mtp_loss(subjects.draw(2, 1, subjects.TOKENS), targets), mtp)
 
 
-def test_an_exported_program():
-    program = torch.export.load(STORED / "program.pt2")
-    assert_same_results(program.module()(*subjects.program_inputs()), RESULTS["program"])
+@each_file("megatron.pt")
+def test_the_classes_that_a_megatron_model_names(path):
+    nets = pytest.importorskip("megatron.core.ssm.gated_delta_net")
+    from pytriton_ops.integrations import megatron
+
+    stored = torch.load(path, weights_only=False)
+    assert stored["router"] is megatron.FusedLossRouter
+    assert all(issubclass(norm, megatron.MegatronRMSNorm) for norm in stored["norms"])
+    stock = nets.GatedDeltaNet, nets.GatedDeltaNet2, nets.KimiDeltaAttention
+    for fused, theirs in zip(stored["fused"], stock, strict=True):
+        assert issubclass(fused, theirs)
+        assert fused._apply_gated_norm is not theirs._apply_gated_norm
+    assert "replaced router: was TopKRouter" in str(stored["report"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@each_file("program*.pt2")
+def test_an_exported_program(path, device):
+    program = move_to_device_pass(torch.export.load(path), device)
+    with record() as seen:
+        found = program.module()(*[each.to(device) for each in subjects.program_inputs()])
+    assert_same_results(found, results_beside(path)[path.stem])
+    assert ("rms_norm_forward" in seen.kernel_names) == (device == "cuda")
+
+
+def test_the_programs_hold_every_operator():
+    graphs = [torch.export.load(path).graph_module for path in STORED.glob("*/program*.pt2")]
+    code = "".join(module.code for graph in graphs for module in graph.modules())
+    names = [line.split("(")[0].replace("::", ".") for line in lines_of("operators.txt")]
+    assert [name for name in names if f"{name}.default" not in code] == []
 
 
 @pytest.mark.parametrize("line", lines_of("signatures.txt"), ids=lambda line: line.split()[1])
