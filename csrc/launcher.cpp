@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "scratch.h"
+
 namespace pytriton_ops {
 namespace {
 
@@ -43,14 +45,10 @@ Launcher::Launcher(std::shared_ptr<Kernel> kernel, std::array<unsigned, 3> grid,
       grid_(grid),
       words_per_parameter_(std::move(words_per_parameter)),
       word_count_(std::accumulate(words_per_parameter_.begin(), words_per_parameter_.end(), 0)),
-      dependent_(dependent) {
-  if (word_count_ > kMaxWords || words_per_parameter_.size() > kMaxWords) {
-    throw std::length_error("too many kernel arguments");
-  }
-}
+      dependent_(dependent) {}
 
 void Launcher::run(Stream stream, uint64_t* words) const {
-  void* parameters[kMaxWords];
+  Scratch<void*, kUsualWords> parameters(words_per_parameter_.size());
   for (size_t i = 0; i < words_per_parameter_.size(); ++i) {
     parameters[i] = words;
     words += words_per_parameter_[i];
@@ -65,7 +63,7 @@ void Launcher::run(Stream stream, uint64_t* words) const {
                             stream,
                             &overlap,
                             dependent_ ? 1u : 0u};
-  if (const Status status = driver.launch(&config, kernel_->function, parameters, nullptr)) {
+  if (const Status status = driver.launch(&config, kernel_->function, parameters.data(), nullptr)) {
     driver.fail(status, "launching " + kernel_->name);
   }
 }

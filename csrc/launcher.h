@@ -27,7 +27,7 @@ struct Kernel {
 // takes one or more 64-bit words, and a float lies in the low half of its word.
 class Launcher {
  public:
-  static constexpr size_t kMaxWords = 128;
+  static constexpr size_t kUsualWords = 128;  // a launch with more costs an allocation
 
   // A `dependent` launch may start before the kernel ahead of it ends, and must wait for it itself.
   Launcher(std::shared_ptr<Kernel> kernel, std::array<unsigned, 3> grid,

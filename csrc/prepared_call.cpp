@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "fast_method.h"
+#include "scratch.h"
 
 namespace py = pybind11;
 
@@ -15,7 +16,7 @@ PyObject* launch_observer = nullptr;
 // Frees them when the call ends. torch's allocator reuses memory only in the order of its stream.
 class Workspaces {
  public:
-  explicit Workspaces(const DeviceFunctions& device) : device_(device) {}
+  Workspaces(const DeviceFunctions& device, size_t most) : device_(device), addresses_(most) {}
   ~Workspaces() {
     for (size_t i = 0; i < count_; ++i) {
       Py_XDECREF(PyObject_CallOneArg(device_.free.ptr(), addresses_[i]));
@@ -32,7 +33,7 @@ class Workspaces {
 
  private:
   const DeviceFunctions& device_;
-  PyObject* addresses_[PreparedCall::kMaxSlots];
+  Scratch<PyObject*> addresses_;
   size_t count_ = 0;
 };
 
@@ -44,14 +45,7 @@ PreparedCall::PreparedCall(const Tensors& tensors, const DeviceFunctions& device
       device_(device),
       device_index_(device_index),
       argument_count_(argument_count),
-      slot_count_(0) {
-  while (slot_count_ < argument_count) add_slot();
-}
-
-void PreparedCall::add_slot() {
-  if (slot_count_ == kMaxSlots) throw std::length_error("too many values in one plan");
-  ++slot_count_;
-}
+      slot_count_(argument_count) {}
 
 void PreparedCall::check_slot(size_t slot) const {
   if (slot >= slot_count_) throw std::out_of_range("a step reads a slot that is not yet filled");
@@ -59,13 +53,12 @@ void PreparedCall::check_slot(size_t slot) const {
 
 void PreparedCall::add_host_step(py::object function, std::vector<size_t> slots) {
   for (const size_t slot : slots) check_slot(slot);
-  if (slots.size() > kMaxSlots) throw std::length_error("too many arguments for a host step");
-  add_slot();
+  ++slot_count_;
   steps_.push_back(HostStep{std::move(function), std::move(slots)});
 }
 
 void PreparedCall::add_workspace(size_t bytes) {
-  add_slot();
+  ++slot_count_;
   steps_.push_back(Workspace{bytes});
 }
 
@@ -105,12 +98,12 @@ uint64_t PreparedCall::read(PyObject* value, Reading reading) const {
 }
 
 void PreparedCall::launch(const LaunchStep& step, PyObject* const* slots, Stream stream) const {
-  uint64_t words[Launcher::kMaxWords];
-  std::copy(step.words.begin(), step.words.end(), words);
+  Scratch<uint64_t, Launcher::kUsualWords> words(step.words.size());
+  std::copy(step.words.begin(), step.words.end(), words.data());
   for (const auto& [word, slot, reading] : step.reads) words[word] = read(slots[slot], reading);
   {
     const py::gil_scoped_release launches_may_block;
-    step.launcher.run(stream, words);
+    step.launcher.run(stream, words.data());
   }
   if (launch_observer) py::handle{launch_observer}(step.launcher.kernel().name);
 }
@@ -125,21 +118,21 @@ py::object PreparedCall::run(PyObject* const* arguments, size_t count) {
   PyObject* const index = device_index_.ptr();
   const py::object stream = call(device_.current_stream, &index, 1);
 
-  PyObject* slots[kMaxSlots];
-  py::object owned[kMaxSlots];
-  Workspaces workspaces(device_);
-  std::copy_n(arguments, count, slots);
+  Scratch<PyObject*> slots(slot_count_);
+  Scratch<py::object> owned(slot_count_);
+  Workspaces workspaces(device_, slot_count_);
+  std::copy_n(arguments, count, slots.data());
   for (const auto& step : steps_) {
     if (const auto* host = std::get_if<HostStep>(&step)) {
-      PyObject* given[kMaxSlots];
+      Scratch<PyObject*> given(host->slots.size());
       for (size_t i = 0; i < host->slots.size(); ++i) given[i] = slots[host->slots[i]];
-      owned[count] = call(host->function, given, host->slots.size());
+      owned[count] = call(host->function, given.data(), host->slots.size());
       slots[count] = owned[count].ptr();
       ++count;
     } else if (const auto* workspace = std::get_if<Workspace>(&step)) {
       slots[count++] = workspaces.allocate(workspace->bytes, stream);
     } else {
-      launch(std::get<LaunchStep>(step), slots, Stream(PyLong_AsVoidPtr(stream.ptr())));
+      launch(std::get<LaunchStep>(step), slots.data(), Stream(PyLong_AsVoidPtr(stream.ptr())));
     }
   }
 

@@ -23,7 +23,6 @@ struct DeviceFunctions {
 // workspace adds one.
 class PreparedCall {
  public:
-  static constexpr size_t kMaxSlots = 64;
   enum class Reading { kAddress, kFloat, kInteger };
   using Read = std::tuple<size_t, size_t, Reading>;  // into this word, from this slot
 
@@ -56,7 +55,6 @@ class PreparedCall {
     std::vector<Read> reads;
   };
 
-  void add_slot();
   void check_slot(size_t slot) const;
   uint64_t read(PyObject* value, Reading reading) const;
   void launch(const LaunchStep& step, PyObject* const* slots, Stream stream) const;

@@ -64,22 +64,22 @@ def load(variant: Variant, device_index: int) -> tuple[_C.Kernel, Binary]:
 class _Builder:
     def __init__(self, device_index: int, argument_names: Sequence[str]) -> None:
         self._device_index = device_index
-        self._slots = list(argument_names)
+        self._slots = {name: slot for slot, name in enumerate(argument_names)}
         self.call = _C.PreparedCall(TENSORS, _DEVICE, device_index, len(argument_names))
 
     def slot_of(self, name: str) -> int:
         if name not in self._slots:  # an item of a list, such as "losses[1]"
             whole, _, index = name.removesuffix("]").partition("[")
             self.add_host_step(HostStep(itemgetter(int(index)), (whole,), name))
-        return self._slots.index(name)
+        return self._slots[name]
 
     def add_host_step(self, step: HostStep) -> None:
         self.call.add_host_step(step.function, [self.slot_of(name) for name in step.inputs])
-        self._slots.append(step.result)
+        self._slots[step.result] = len(self._slots)
 
     def add_workspace(self, workspace: Workspace) -> None:
         self.call.add_workspace(workspace.bytes)
-        self._slots.append(workspace.name)
+        self._slots[workspace.name] = len(self._slots)
 
     def add_launch(self, launch: Launch) -> None:
         kernel, binary = load(launch.kernel, self._device_index)

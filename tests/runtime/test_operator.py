@@ -12,6 +12,7 @@ from pytriton_ops.runtime import launch
 from pytriton_ops.runtime.device import describe_device
 from pytriton_ops.runtime.operator import forget_prepared_calls
 from pytriton_ops.runtime.plan import Plan
+from pytriton_ops.runtime.problem import Like
 from tests.support.accuracy import assert_same_bits
 from tests.support.processes import run_in_process
 
@@ -101,6 +102,15 @@ def test_arguments_are_bound_by_name(backend):
 def test_a_cuda_argument_of_another_type_is_refused(name, value):
     with pytest.raises(RuntimeError, match=f"the argument {name} does not fit"):
         finish_with("cuda", lambda arguments, plan: arguments.update({name: value(plan)}))
+
+
+def test_a_plan_may_have_any_number_of_values():
+    plan = Plan(describe_device(0), "cuda")
+    ones = [plan.computed(Like((), torch.int64), lambda: torch.tensor(1)) for _ in range(1000)]
+    for _ in range(100):
+        plan.workspace(1)
+    total = plan.computed(Like((), torch.int64), lambda *each: sum(each), *ones)
+    assert launch.prepare(plan, [], [total])() == (1000,)
 
 
 def allocated_after_a_failed_call():

@@ -42,6 +42,12 @@ def test_other_sizes(any_backend, rows, words):
     assert_linear_right(linear_step(*arguments, backend=any_backend), *arguments)
 
 
+@pytest.mark.parametrize("words", [248_320, 262_144], ids=["Qwen3.5", "Gemma"])
+def test_the_largest_real_vocabularies(backend, words):
+    arguments = linear_inputs((3,), 4, words, torch.bfloat16)
+    assert_linear_right(linear_step(*arguments, backend=backend), *arguments)
+
+
 def test_strided_inputs(any_backend):
     hidden, weight, labels, loss_grad = linear_inputs((3, 4), 16, WORDS, torch.bfloat16)
     arguments = hidden.transpose(0, 1), weight.T.contiguous().T, labels.T, loss_grad.T
