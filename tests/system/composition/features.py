@@ -21,7 +21,7 @@ class Feature(NamedTuple):
     applies: Callable = lambda entry: True
     kind: str | None = None  # what an entry's `refuses` calls it
     needs_graphs: bool = False  # and so a process with the caching allocator
-    is_long: bool = False  # a variant of another, left to tests/long
+    is_variant: bool = False  # of another feature, so the sample has less of it
 
 
 def run(feature, entry, backend):
@@ -100,29 +100,31 @@ FEATURES = {
     "make_fx with the backward": Feature(running.by_make_fx_with_its_backward, is_trained),
     "export": way(partial(running.by_export, strict=False)),
     "strict export": way(partial(running.by_export, strict=True)),
-    "stored export": way(running.by_export_and_a_file, lambda entry: not entry.state, is_long=True),
+    "stored export": way(
+        running.by_export_and_a_file, lambda entry: not entry.state, is_variant=True
+    ),
     **{
         f"checkpoint: {kind}": way(running.checkpointed(kind), is_trained)
         for kind in running.CHECKPOINTS
     },
     **{
         f"checkpoint: {outer} around {inner}": way(
-            running.checkpointed(outer, inner), is_trained, is_long="saving" in outer + inner
+            running.checkpointed(outer, inner), is_trained, is_variant="saving" in outer + inner
         )
         for outer, inner in NESTINGS
     },
-    "compile: eager": way(running.compiled(backend="eager"), is_long=True),
+    "compile: eager": way(running.compiled(backend="eager"), is_variant=True),
     "compile: dynamic": way(running.compiled(dynamic=True, **AOT)),
     "compile: default": way(running.compiled()),
     "compile: max-autotune-no-cudagraphs": way(
-        running.compiled(mode="max-autotune-no-cudagraphs"), is_long=True
+        running.compiled(mode="max-autotune-no-cudagraphs"), is_variant=True
     ),
     "compile: reduce-overhead": graphed(running.compiled(**GRAPHS)),
-    "compile: max-autotune": graphed(running.compiled(mode="max-autotune"), is_long=True),
+    "compile: max-autotune": graphed(running.compiled(mode="max-autotune"), is_variant=True),
     "compile: cudagraphs": graphed(running.compiled(backend="cudagraphs")),
     **{
         f"compile {name} checkpoint: {kind}": way(
-            convert(kind, **AOT), is_trained, is_long=kind != "non-reentrant"
+            convert(kind, **AOT), is_trained, is_variant=kind != "non-reentrant"
         )
         for name, convert in {
             "around": running.compiled_around,
@@ -136,7 +138,7 @@ FEATURES = {
     ),
     "a changing number": Feature(partial(running.changing_number, "aot_eager"), has_number),
     "a changing number in Inductor": Feature(
-        partial(running.changing_number, "inductor"), has_number, is_long=True
+        partial(running.changing_number, "inductor"), has_number, is_variant=True
     ),
     "torch.cuda.graph": Feature(running.captured_by_hand, needs_graphs=True),
     "probes": Feature(partial(passes.probed, lambda function, _trial: function), is_trained),

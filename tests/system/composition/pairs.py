@@ -1,6 +1,8 @@
 """Which features meet which entries, and running those that need CUDA graphs."""
 
 import traceback
+from collections import Counter
+from zlib import crc32
 
 import pytest
 
@@ -8,16 +10,32 @@ from tests.support.processes import run_in_process
 from tests.system.composition.features import FEATURES, run
 from tests.system.composition.table import TABLE
 
+ENTRIES_PER_FEATURE = 3
 
-def pairs(*, needs_graphs, with_long):
+
+def every_pair():
     return [
         (feature_name, entry_name)
         for feature_name, feature in FEATURES.items()
         for entry_name, entry in TABLE.items()
-        if feature.needs_graphs == needs_graphs
-        and (with_long or not feature.is_long)
-        and feature.applies(entry)
+        if feature.applies(entry)
     ]
+
+
+def sampled_pairs():
+    """Each feature takes the entries that have been taken least, and a variant takes only one."""
+    taken, pairs = Counter(), []
+    for name, feature in FEATURES.items():
+        entries = [entry for entry in TABLE if feature.applies(TABLE[entry])]
+        entries.sort(key=lambda entry: (taken[entry], crc32(f"{name} {entry}".encode())))
+        chosen = entries[: 1 if feature.is_variant else ENTRIES_PER_FEATURE]
+        taken.update(chosen)
+        pairs += [(name, entry) for entry in chosen]
+    return pairs
+
+
+def having(pairs, *, needs_graphs):
+    return [pair for pair in pairs if FEATURES[pair[0]].needs_graphs == needs_graphs]
 
 
 def check(feature, entry, backend):
