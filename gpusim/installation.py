@@ -56,7 +56,7 @@ def install(
 
     from gpusim import twins
 
-    twins.set_enabled(not timing_only)
+    twins.install(timing_only)
     driver.mark_installed()
 
 

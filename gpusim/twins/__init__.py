@@ -4,10 +4,12 @@ A twin views the operator's tensors as CPU tensors, and calls the CPU kernel.
 """
 
 import warnings
+from functools import partial
 
 import torch
 
 from gpusim.twins.operator import Twin
+from gpusim.twins.skipped import PRODUCTS, skipped_product
 
 # These launch no kernel: they allocate, make views, or copy through the runtime.
 _LEFT_ALONE = {
@@ -30,17 +32,16 @@ _LEFT_ALONE = {
 # These have one kernel for all devices, which calls CUDA code directly.
 _ALSO_TWINNED = ("aten::copy_", "aten::ldexp.Tensor", "aten::ldexp_", "aten::ldexp.out")
 
-_libraries: list[torch.library.Library] = []
+_libraries: dict[bool, torch.library.Library] = {}  # the one in use, by `timing_only`
 
 
-def set_enabled(enabled: bool) -> None:
-    if not enabled:
+def install(timing_only: bool) -> None:
+    if timing_only not in _libraries:
         while _libraries:
-            _libraries.pop()._destroy()
-    elif not _libraries:
+            _libraries.popitem()[1]._destroy()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            _libraries.append(_twin_aten())
+            _libraries[timing_only] = _twin_aten(timing_only)
 
 
 def operators_with_kernels() -> set[str]:
@@ -56,9 +57,12 @@ def operators_with_kernels() -> set[str]:
     }
 
 
-def _twin_aten() -> torch.library.Library:
+def _twin_aten(timing_only: bool) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for name in operators_with_kernels():
         overload = name.removeprefix("aten::")
-        library.impl(overload, Twin(overload), "CUDA")
+        if not timing_only:
+            library.impl(overload, Twin(overload), "CUDA")
+        elif (operator := overload.partition(".")[0]) in PRODUCTS:
+            library.impl(overload, partial(skipped_product, operator), "CUDA")
     return library

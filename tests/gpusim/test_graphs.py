@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gpusim
+from pytriton_ops import linear_cross_entropy
 from tests.gpusim.kernels import floats, run
 from tests.support.processes import run_in_process
 
@@ -96,3 +97,18 @@ def runs_nothing_in_timing_mode():
 
 def test_timing_mode():
     assert run_in_process(runs_nothing_in_timing_mode) == ((8, 64), [], [0])
+
+
+def multiplies_in_timing_mode():
+    gpusim.install(timing_only=True)
+    hidden, weight = (torch.empty(rows, 8, device="cuda").bfloat16() for rows in (5, 4500))
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    losses = linear_cross_entropy(*leaves, torch.empty(5, dtype=torch.int64, device="cuda"))
+    gradients = torch.autograd.grad(losses, leaves, losses)
+    wide = torch.mm(hidden.detach(), weight.detach().T, out_dtype=torch.float32)
+    return [(each.shape, each.dtype.itemsize) for each in (*gradients, hidden @ weight.T, wide)]
+
+
+def test_timing_mode_has_matrix_products():
+    expected = [((5, 8), 2), ((4500, 8), 2), ((5, 4500), 2), ((5, 4500), 4)]
+    assert run_in_process(multiplies_in_timing_mode) == expected
