@@ -19,7 +19,7 @@ from bench.providers import OURS
 from bench.results import Figures
 from bench.run import Runner, empty_results
 from bench.tables import table
-from bench.workers import Job, Outcome, RuleValue
+from bench.workers import OUT_OF_TIME, Job, Outcome, RuleValue
 
 RULES_FILE = Path(__file__).parent.parent / "pytriton_ops" / "norm" / "rules.py"
 _WORTH_A_CHANGE = 0.02  # on average, and beyond the spread
@@ -132,6 +132,13 @@ def compare(rule: str, value: RuleValue, pairs: Mapping[str, tuple[Outcome, Outc
     return Trial(rule, value, ratios, statistics.median(spreads), reason)
 
 
+def has_failed(trials: Sequence[Trial]) -> bool:
+    """A changed rule may be refused, and time may run out. That all were refused is a fault."""
+    tried = [trial for trial in trials if not (trial.reason or "").endswith(OUT_OF_TIME)]
+    has_times = any(trial.ratios for trial in trials)
+    return bool(tried) and all(trial.reason for trial in tried) and not has_times
+
+
 def proposals(trials: Sequence[Trial]) -> dict[str, RuleValue]:
     slowest_first = sorted((t for t in trials if t.pays), key=lambda t: -(t.mean_ratio or 0))
     return {trial.rule: trial.value for trial in slowest_first}
@@ -214,8 +221,7 @@ def main() -> int:
         print(f"\nTo take {changes}: python -m bench.sweep --apply {path}")
     else:
         print("\nA rehearsal has no times." if runner.simulated else "\nNo change pays.")
-    # A changed rule may well be refused. That none at all could run is a fault.
-    return 1 if all(trial.reason and not trial.ratios for trial in trials) else 0
+    return 1 if has_failed(trials) else 0
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ PYTHON = str(ENVIRONMENT / "bin" / "python")
 # In the order in which they run: what matters most comes first, since time may run short.
 STAGES = ("build", "kernels", "main-shapes", "tests", "sanitizer", "benchmark", "sweep")
 # These would use any amount of time, so each leaves the rest to the stages that follow it.
-SHARE_OF_TIME_LEFT = {"tests": 0.7, "sanitizer": 0.7, "benchmark": 0.7}
+SHARE_OF_TIME_LEFT = {"main-shapes": 0.2, "tests": 0.7, "sanitizer": 0.7, "benchmark": 0.7}
 MAIN_SHAPES = ("8192x4096", "8192x7168", "2048x4096")
 MAIN_PROVIDERS = ("cuda", "triton", "torch", "compile")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")

@@ -122,6 +122,13 @@ def test_a_sweep_proposes_only_a_clear_gain_that_hurts_no_case():
     assert sweep.proposals(refused) == {}
 
 
+def test_a_sweep_fails_if_all_was_refused_but_not_if_time_ran_out():
+    late = sweep.compare("min_stages", 6, {"case": (Outcome(reason=OUT_OF_TIME),) * 2})
+    assert not sweep.has_failed([late])
+    assert not sweep.has_failed([trial(6, None), trial(1, 95), late])
+    assert sweep.has_failed([trial(6, None), late])
+
+
 def test_proposals_can_be_written_into_every_rule(tmp_path):
     copy = tmp_path / "rules.py"
     shutil.copy(sweep.RULES_FILE, copy)
