@@ -41,13 +41,15 @@ format: $(VENV)/.installed
 test-torch211: $(OLDEST_VENV)/.installed $(OLDEST_VENV)/te-core/.installed
 	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
 		tests/runtime tests/norm tests/losses tests/released tests/system/composition \
-		tests/nn/test_main_grad.py tests/nn/replace/test_as_before.py $(ARGS)
+		tests/nn/test_main_grad.py tests/nn/replace/test_as_before.py \
+		tests/system/sizes $(ARGS)
 
 # The tests that need TE's torch modules, whose binding takes about 20 minutes to build.
 test-te: setup $(VENV)/te-full/.installed
 	PYTHONPATH=$(VENV)/te-full $(PY) -m pytest tests/system/te_modules $(ARGS)
 
-# What takes too long for CI: eight ranks, loss curves, the largest tensors and the GPU script.
+# What takes too long for CI: the whole composition matrix, eight ranks, loss curves, the largest
+# tensors and the GPU script.
 test-long: setup
 	$(PY) -m pytest tests/long $(ARGS)
 

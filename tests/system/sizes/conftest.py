@@ -1,0 +1,1 @@
+from tests.norm.conftest import always_persistent, change_rules  # noqa: F401
