@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,9 @@ os.environ["TRITON_CACHE_DIR"] = str(CACHE / "triton")
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE / "inductor")
 os.environ.pop("PYTRITON_OPS_BACKEND", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers and ranks already fill the cores
+# Other folders' conftests read it before pytest has parsed its options. Child processes inherit it.
+if "--as-on-gpu" in sys.argv:
+    os.environ["TESTS_AS_ON_GPU"] = "1"
 gpusim.install_if_no_gpu()
 
 settings.register_profile(
@@ -53,8 +57,6 @@ class FailuresAtOnce:
 
 
 def pytest_configure(config):
-    if config.getoption("as_on_gpu"):
-        os.environ["TESTS_AS_ON_GPU"] = "1"  # child processes inherit it
     if config.getoption("failures_at_once"):
         config.pluginmanager.register(FailuresAtOnce(config))
     config.addinivalue_line("markers", "simulator: needs the simulator's checks or counts")
@@ -70,7 +72,7 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_runtest_setup(item):
-    from tests.support.device import SIMULATED  # only now, since it depends on an option
+    from tests.support.device import SIMULATED  # only now, since it imports torch
 
     if item.get_closest_marker("simulator") and not SIMULATED:
         pytest.skip("needs the simulator, and this machine has a real GPU")

@@ -18,6 +18,8 @@ def work():
     torch.autograd.grad(y, (x, weight), y.detach())
     router_losses(x.detach(), 2, aux_coeff=1, backend="cuda")
     x[:0].exp()
+    torch.cat([torch.arange(4.0).cos(), torch.rand(2)])  # on the CPU
+    torch.cat([torch.arange(4.0, device="cuda"), torch.rand(2, device="cuda")])
 
 
 def both_records():

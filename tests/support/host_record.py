@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
+from torch._C._profiler import _TensorMetadata
 
 from gpusim.twins import operators_with_kernels
 from pytriton_ops import _C
@@ -32,9 +33,9 @@ class HostRecord:
 
     @cached_property
     def torch_ops(self):
-        """Those on the CPU too, since the profiler does not say where a tensor is."""
-        events = sorted(self._profile.function_events, key=lambda event: event.time_range.start)
-        return [e.name for e in events if _does_work(e) and not _is_part_of_another(e)]
+        """From the tree of events, since the flat list does not say where a tensor is."""
+        events = _outermost_working(self._profile.kineto_results.experimental_event_tree())
+        return [event.name for event in sorted(events, key=lambda event: event.start_time_ns)]
 
 
 @contextmanager
@@ -63,14 +64,23 @@ def _working_operators():
     return {overload.partition(".")[0] for overload in operators_with_kernels()}
 
 
-def _does_work(event):
-    shapes = [shape for shape in event.input_shapes if shape]
-    has_elements = not shapes or any(0 not in shape for shape in shapes)
-    return has_elements and event.name in _working_operators()
+def _outermost_working(events):
+    for event in events:
+        if event.name not in _working_operators():
+            yield from _outermost_working(event.children)
+        elif _does_device_work(event):
+            yield event
 
 
-def _is_part_of_another(event):
-    while event := event.cpu_parent:
-        if event.name in _working_operators():
-            return True
-    return False
+def _does_device_work(event):
+    if tensors := _tensors_of(event):
+        has_elements = any(0 not in tensor.sizes for tensor in tensors)
+    else:  # a factory, which hands another operator a result that is yet to be resized
+        tensors, has_elements = [t for child in event.children for t in _tensors_of(child)], True
+    return has_elements and any(tensor.device.type == "cuda" for tensor in tensors)
+
+
+def _tensors_of(event):
+    inputs = getattr(event.extra_fields, "inputs", [])  # only operators have any
+    items = [item for each in inputs for item in (each if isinstance(each, list) else [each])]
+    return [item for item in items if isinstance(item, _TensorMetadata)]

@@ -49,6 +49,8 @@ def test_diffusers_norm(affine):
     ],
 )
 def test_every_norm_of_a_default_model_is_taken(family, count):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs a transformers that has {family}")
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family))
     norms = [name for name, each in model.named_modules() if "Norm" in type(each).__name__]

@@ -145,7 +145,9 @@ def test_save_pretrained_and_back(family, tmp_path):
     assert not any(isinstance(module, RMSNorm) for module in loaded.modules())
     assert list(loaded.state_dict()) == list(model.state_dict()) == list(state)
     for name, value in loaded.state_dict().items():
-        assert_same_bits(value, state[name])
+        # Some releases make DeepSeek's routing bias in bf16, and load it in fp32.
+        is_bias = name.endswith("e_score_correction_bias")
+        assert_same_bits(value, state[name].to(value.dtype) if is_bias else state[name])
     model.load_state_dict(loaded.state_dict(), strict=True)
 
 

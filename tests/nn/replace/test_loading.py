@@ -1,7 +1,7 @@
 """The swap holds however transformers loads a model, and whatever else has patched it."""
 
 import copy
-import importlib
+import importlib.util
 import types
 
 import pytest
@@ -22,6 +22,9 @@ from tests.norm.inputs import BF16, FP32, normal
 from tests.support.device import record
 
 NORMS = 9
+# Without Hugging Face's package, the name finds this repository's folder, which has no file.
+HAS_HUB = getattr(importlib.util.find_spec("kernels"), "origin", None) is not None
+HUB_NORMS = NORMS if HAS_HUB else 0
 NOISE = 256 * torch.finfo(FP32).eps
 
 
@@ -44,7 +47,10 @@ def stored(tmp_path_factory):
 @pytest.fixture
 def hub_calls(monkeypatch):
     """Stands a local layer in for the Hub's norm, and lists its calls. The Hub has no others."""
-    kernels, calls = pytest.importorskip("kernels"), []
+    calls = []
+    if not HAS_HUB:
+        return calls
+    kernels = importlib.import_module("kernels")
 
     class LigerRMSNorm(nn.Module):
         def forward(self, hidden_states):
@@ -85,9 +91,11 @@ def load(folder, device_map=None):
 @pytest.mark.parametrize("device_map", [None, "cuda"])
 def test_default_loading_and_changes_of_mode(stored, hub_calls, device_map, hub_is_cached):
     folder, expected = stored
+    if hub_is_cached and not HAS_HUB:
+        pytest.skip("needs Hugging Face's kernels package")
     if hub_is_cached:
         load(folder).train()(tokens())
-        assert len(hub_calls) == NORMS
+        assert len(hub_calls) == HUB_NORMS
     model = load(folder, device_map)
     report = replace_rmsnorm(model)
     assert (len(report.replaced), report.left) == (NORMS, {})
@@ -99,7 +107,7 @@ def test_default_loading_and_changes_of_mode(stored, hub_calls, device_map, hub_
     report.undo()
     with record() as seen:
         model.train()(tokens())
-    assert len(hub_calls) == NORMS and norm_launches(seen) == (0, 0)
+    assert len(hub_calls) == HUB_NORMS and norm_launches(seen) == (0, 0)
 
 
 def test_a_device_map_that_offloads_keeps_accelerates_hooks(stored, hub_calls):
@@ -114,7 +122,7 @@ def test_a_device_map_that_offloads_keeps_accelerates_hooks(stored, hub_calls):
         assert_all_close({"logits": logits}, {"logits": expected["logits"]}, NOISE)
     report.undo()
     model(tokens())
-    assert len(hub_calls) == NORMS
+    assert len(hub_calls) == HUB_NORMS
 
 
 @pytest.mark.parametrize("way", ["instance", "class"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -23,6 +24,8 @@ class Model(NamedTuple):
     def module(self, weight):
         pytest.importorskip("transformers")
         folder, name = self.norm.split(".")
+        if not find_spec(f"transformers.models.{folder}"):
+            pytest.skip(f"needs a transformers that has {folder}")
         kind = getattr(import_module(f"transformers.models.{folder}.modeling_{folder}"), name)
         module = kind(*[WIDTH] * self.has_weight, eps=EPS, **self.arguments)
         if self.has_weight:
