@@ -39,7 +39,7 @@ format: $(VENV)/.installed
 
 # The kernel tests on the oldest supported torch, Triton and, where it is installed, Python.
 test-torch211: $(OLDEST_VENV)/.installed $(OLDEST_VENV)/te-core/.installed
-	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
+	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal --with-long \
 		tests/runtime tests/norm tests/losses tests/released tests/system/composition \
 		tests/nn/test_main_grad.py tests/nn/replace/test_as_before.py \
 		tests/system/sizes $(ARGS)
@@ -48,10 +48,9 @@ test-torch211: $(OLDEST_VENV)/.installed $(OLDEST_VENV)/te-core/.installed
 test-te: setup $(VENV)/te-full/.installed
 	PYTHONPATH=$(VENV)/te-full $(PY) -m pytest tests/system/te_modules $(ARGS)
 
-# What takes too long for CI: the whole composition matrix, eight ranks, loss curves, the largest
-# tensors and the GPU script.
+# What takes too long for CI: tests/long, and the cases elsewhere that are marked long.
 test-long: setup
-	$(PY) -m pytest tests/long $(ARGS)
+	$(PY) -m pytest --with-long -m long $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(OLDEST_VENV) build *.egg-info pytriton_ops/*.so

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import gpusim
 
 TESTS = Path(__file__).parent
+LONG = TESTS / "long"
 CACHE = TESTS.parent / "build" / "test-cache"
 
 os.environ["PYTRITON_OPS_CACHE_DIR"] = str(CACHE / "kernels")
@@ -38,6 +39,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--as-on-gpu", action="store_true", help="take a real GPU's branches on the simulator"
     )
+    parser.addoption("--with-long", action="store_true", help="also run the long tests")
     parser.addoption(
         "--failures-at-once", action="store_true", help="print each failure when it happens"
     )
@@ -60,15 +62,26 @@ def pytest_configure(config):
     if config.getoption("failures_at_once"):
         config.pluginmanager.register(FailuresAtOnce(config))
     config.addinivalue_line("markers", "simulator: needs the simulator's checks or counts")
+    config.addinivalue_line("markers", "long: left to `make test-long`, as all of tests/long is")
 
 
 def pytest_report_header():
     return f"GPU: {'simulated' if gpusim.is_active() else 'real'}"
 
 
-def pytest_ignore_collect(collection_path):
+def pytest_ignore_collect(collection_path, config):
     # pytest does not ask about a path that was named on the command line.
-    return True if collection_path == TESTS / "long" else None
+    return True if collection_path == LONG and not config.getoption("with_long") else None
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("with_long"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    for item in items:
+        if item.path.is_relative_to(LONG):
+            item.add_marker("long")
 
 
 def pytest_runtest_setup(item):

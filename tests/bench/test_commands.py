@@ -45,6 +45,7 @@ def test_a_counted_run_prints_stores_and_draws(tmp_path):
     assert command("bench", "--load", tmp_path / "results.json").stdout == done.stdout
 
 
+@pytest.mark.long
 def test_host_times_and_first_calls_are_measured(tmp_path):
     done = command(
         "bench", "--measure", "host", "first-call", "--provider", "cuda", "--out", tmp_path
@@ -95,6 +96,7 @@ def test_jobs_past_the_time_limit_are_listed():
     assert outcomes == [Outcome(reason=OUT_OF_TIME)] * 2
 
 
+@pytest.mark.long
 def test_a_rehearsed_sweep_runs_each_value_and_proposes_nothing(tmp_path):
     done = command(
         "bench.sweep", "--rehearse", "--rule", "min_stages", "--workers", 1, "--out", tmp_path

@@ -14,6 +14,7 @@ from bench.targets import TARGETS, verdicts_of
 from pytriton_ops.norm.problem import Options
 from pytriton_ops.runtime.device import describe_device
 from tests.norm.compiled import backward_problem, info, launches_of
+from tests.support.long import long_except
 from tests.support.processes import run_in_process
 
 pytestmark = pytest.mark.simulator
@@ -41,6 +42,9 @@ CUDA_ONLY = [
 CUDA_ONLY.append(Case("exact", (2048, 4096)))
 RUNS = [(name, case) for case in BOTH for name in OURS] + [("cuda", case) for case in CUDA_ONLY]
 RUNS += [("triton", case) for case in CUDA_ONLY if case.width in (2880, 5120)]
+# A count takes time in proportion to its elements.
+QUICK_RUNS = [(name, case) for name, case in RUNS if case.elements < 2**24]
+QUICK_RUNS.append(("cuda", Case("norm", (4096, 4096))))
 
 OUTPUT_LAYERS = [
     (name, Case("linear-ce", (64, words))) for name in OURS for words in (32000, 50257)
@@ -59,7 +63,7 @@ def targets_for(backend, case):
     return targets
 
 
-@pytest.mark.parametrize(("backend", "case"), RUNS, ids=str)
+@pytest.mark.parametrize(("backend", "case"), long_except(RUNS, *QUICK_RUNS), ids=str)
 def test_targets_are_met(backend, case):
     run = Results("", *machine.describe())
     run.add(Measurement("counted", backend, case, *item) for item in count(backend, case).items())

@@ -17,6 +17,7 @@ from tests.norm.compiled import (
     opcode_of,
     resources,
 )
+from tests.support.long import long_except
 
 
 def kernels_of(work, arch):
@@ -72,7 +73,7 @@ def code_of(name, work, arch=90):
     return machine_code(binary)
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 @pytest.mark.parametrize("by_sequence", [False, True])
 def test_the_hungriest_router_kernels_do_not_spill(backend, arch, by_sequence):
     def work():
@@ -81,7 +82,7 @@ def test_the_hungriest_router_kernels_do_not_spill(backend, arch, by_sequence):
     assert_no_spills(kernels_of(work, arch))
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 def test_the_cuda_router_does_not_spill_where_two_blocks_share_an_sm(arch):
     """256 fp32 experts are the most that must fit in 64 registers, with keys of both sizes."""
     assert_no_spills(kernels_of(lambda: router_step("cuda", 256, torch.float32, "softmax"), arch))
@@ -114,7 +115,7 @@ def test_cuda_router_finish_loads_its_parts_and_the_counts_in_one_batch_each():
     assert load_batches(code) == [2, 2 * 24 + 2, 1 + 256 // 32]
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 def test_cuda_router_finish_loads_its_parts_in_one_batch_on_every_architecture(arch):
     code = code_of(
         "router_finish", lambda: router_step("cuda", 256, torch.float32, "softmax"), arch
@@ -122,7 +123,7 @@ def test_cuda_router_finish_loads_its_parts_in_one_batch_on_every_architecture(a
     assert max(load_batches(code)) >= 2 * 24 + 2
 
 
-@pytest.mark.parametrize("arch", [90, 100, 120])
+@pytest.mark.parametrize("arch", long_except([90, 100, 120], 90))
 def test_no_finish_touches_memory_before_its_wait(backend, arch):
     binaries = kernels_of(lambda: steps.step(backend, steps.make_inputs()), arch)
     finishes = [each for each in binaries if each.name.endswith("_finish")]

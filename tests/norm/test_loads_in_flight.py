@@ -8,6 +8,7 @@ from bench.targets import FORWARD_KIB_IN_FLIGHT
 from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import DEVICES, KIB, opcodes_of, resources, steps
 from tests.norm.inputs import BF16
+from tests.support.long import long_except
 
 # KiB without and with the fused add, counted for Liger 0.8.5 on sm_90 at 32768 rows or more.
 LIGER = {
@@ -42,7 +43,7 @@ def kib_in_flight(backend, arch, hidden, add):
     return min(32 * warps, DEVICES[arch].threads_per_sm) // binary.threads * row_kib
 
 
-@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("arch", long_except([90, 100], 90))
 @pytest.mark.parametrize("hidden", [128, 2880, 5120, 5632, 6656, 7168, 8192])
 def test_the_cuda_forward_meets_its_target(arch, hidden):
     assert kib_in_flight("cuda", arch, hidden, add=False) >= FORWARD_KIB_IN_FLIGHT

@@ -12,6 +12,7 @@ from tests.norm.compiled import (
     steps,
 )
 from tests.norm.inputs import BF16, FP32
+from tests.support.long import long_except
 
 # The heaviest variants of each shape of kernel. `make test-long` compiles many more.
 REPRESENTATIVE = {
@@ -33,7 +34,7 @@ def assert_no_spills(backend, arch, hidden, dtype, variant):
         assert binary.shared_bytes + max(used["SHARED"] - 1024, 0) <= DEVICES[arch].shared_bytes
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 @pytest.mark.parametrize("case", REPRESENTATIVE)
 def test_no_spills(backend, arch, case):
     assert_no_spills(backend, arch, *REPRESENTATIVE[case])

@@ -25,9 +25,9 @@ def wheel(tmp_path_factory):
     ignored = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, folder / "source", ignore=ignored)
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-    subprocess.run(
-        [*PIP, "wheel", "--quiet", *offline, "-w", folder, folder / "source"], check=True
-    )
+    command = [*PIP, "wheel", "--quiet", *offline, "-w", folder, folder / "source"]
+    unoptimised = {"CFLAGS": "-O0 -g0", "CXXFLAGS": "-O0 -g0"}  # which builds much faster
+    subprocess.run(command, check=True, env={**os.environ, **unoptimised})
     return next(folder.glob("*.whl"))
 
 

@@ -13,9 +13,10 @@ from tests.norm.compiled import (
     resources,
 )
 from tests.support.device import record
+from tests.support.long import long_except
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 def test_the_hungriest_variants_do_not_spill(backend, arch):
     """tests/long has all the others."""
     assert_no_spills(binaries(backend, arch))

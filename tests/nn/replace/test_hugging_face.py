@@ -159,6 +159,7 @@ def test_the_models_own_initialisation_still_finds_its_norms(family, initial):
     assert model.model.norm.weight.tolist() == [initial] * WIDTH
 
 
+@pytest.mark.long
 def test_smollm2s_real_weights():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

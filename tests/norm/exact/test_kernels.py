@@ -11,6 +11,7 @@ from tests.norm.compiled import DEVICES, machine_code, resources
 from tests.norm.exact.compiled import exact_steps
 from tests.norm.exact.rational import HIDDEN, assert_correctly_rounded, sum_as_terms, wild
 from tests.support.device import record
+from tests.support.long import long_except
 
 BF16 = torch.bfloat16
 
@@ -95,14 +96,14 @@ def test_cuda_blocks_share_an_sm(arch, blocks):
     assert blocks * binary.threads * resources(binary)["REG"] <= 65536
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 def test_no_spills(backend, arch):
     """With misaligned fp32 rows in three levels, which need the most registers."""
     step = exact_steps(backend, arch, (2048, 2, 2, 1001), torch.float32, offset=1, gaps=True)[-1]
     assert resources(compile_variant(step.kernel, arch))["STACK"] == 0
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 def test_the_cuda_kernel_does_not_spill_with_the_most_copies_for_a_tile(arch):
     step = exact_steps("cuda", arch, (2048, 2, 2, 1001), BF16, offset=1, gaps=True)[-1]
     assert resources(compile_variant(step.kernel, arch))["STACK"] == 0

@@ -8,6 +8,7 @@ from pytriton_ops.norm.problem import Gating
 from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import DEVICES, resources, steps
 from tests.norm.inputs import BF16, FP32
+from tests.support.long import long_except
 
 
 @given(
@@ -31,7 +32,7 @@ def test_partial_sums_are_no_larger_than_a_plain_norms(
     assert rows <= persistent.grid[0] <= DEVICES[arch].sm_count - margin
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
 def test_the_heaviest_kernel_does_not_spill(arch):
     """`make test-long` compiles the others, and Triton's."""
     options = {"gating": Gating("silu", True), "rounding": "before_weight"}
