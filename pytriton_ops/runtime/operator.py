@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops import _C
 from pytriton_ops.runtime import launch, torch_private, watchers
+from pytriton_ops.runtime.autocast import without_autocast
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, choose_backend, step_down
 from pytriton_ops.runtime.checks import check_is_writable
 from pytriton_ops.runtime.device import describe_device
@@ -122,7 +123,11 @@ class Operator:
             raise RuntimeError(f"{name} is given, but {obstacle}; expected None")
         problem = self.signature.problem(arguments)
         step_down(problem.requested_backend, problem.device, obstacle)
-        return self._plain(problem, **self.signature.data(arguments))
+        return self._run_plain(problem, *arguments)
+
+    def _run_plain(self, problem: Problem, *arguments: Any) -> Results:
+        with without_autocast(problem.device):
+            return self._plain(problem, **self.signature.data(arguments))
 
     def _written(self, arguments: Sequence[Any]) -> list[tuple[str, Tensor]]:
         pairs = zip(self.signature.parameters, arguments, strict=True)
@@ -143,7 +148,7 @@ class Operator:
         problem = self.signature.problem(arguments, with_addresses=True)
         backend = choose_backend(problem.requested_backend, problem.device, problem.obstacle())
         if backend == "torch":
-            return lambda *given: self._plain(problem, **self.signature.data(given))
+            return partial(self._run_plain, problem)
         plan = Plan(describe_device(problem.device.index), backend)  # type: ignore[arg-type]
         results = self.plan(problem, plan)
         return launch.prepare(plan, [each.label for each in self.signature.parameters], results)

@@ -166,6 +166,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, kind, True) for kind in kinds)
 
 
+def hooks_around(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """All that a call of this module runs in either pass, with those for every module."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    tables = [getattr(module, kind) for kind in kinds]
+    tables += [getattr(torch.nn.modules.module, f"_global{kind}") for kind in kinds]
+    return [hook for table in tables for hook in table.values()]
+
+
 def ragged_dim(jagged: Any) -> int:
     """Under the compiler, a ragged size looks like any other symbolic one."""
     return jagged._ragged_idx
@@ -177,6 +185,7 @@ def known_sequence_lengths(jagged: Tensor) -> tuple[int | None, int | None]:
 
 
 group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
+assert_on_device = _find("torch:_assert_async")
 tree_flatten = _find("torch.utils._pytree:tree_flatten")
 tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")

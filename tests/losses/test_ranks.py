@@ -19,6 +19,7 @@ from tests.losses.reference import A, B, assert_close, random_integers, random_l
 from tests.support.accuracy import assert_same_bits
 from tests.support.processes import run_ranks
 
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 LAYOUTS = ["zigzag", "contiguous"]
 
 
@@ -36,9 +37,7 @@ def collectives(function, *arguments, **keywords):
     """The function's result, and the dtype of each collective that it entered."""
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces,
-        mock.patch.object(
-            dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor
-        ) as gathers,
+        mock.patch.object(dist, GATHER, wraps=getattr(dist, GATHER)) as gathers,
     ):
         result = function(*arguments, **keywords)
     return result, [call.args[0].dtype for call in reduces.call_args_list + gathers.call_args_list]

@@ -4,27 +4,32 @@
 #include "losses/cross_entropy.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    cross_entropy_finish(const float* summaries, i64 parts, i64 rows, const Label* labels,
-                         RowLayout label_layout, i64 ignore_index, i64 vocab_size, float smoothing,
-                         float z_coeff, const float* coefficients, float* merged, float* losses,
-                         float* statistics, i64* argmax) {
+    cross_entropy_finish(const float* summaries, i64 parts, i64 part_stride, i64 rows,
+                         const Label* labels, RowLayout label_layout, i64 ignore_index,
+                         i64 allow_unknown_labels, i64 vocab_size, float smoothing, float z_coeff,
+                         const float* coefficients, float* merged, float* losses, float* statistics,
+                         i64* argmax) {
   wait_for_previous_kernel();
   const i64 row = grid_thread();
   if (row >= rows) return;
   Summary whole;
 #pragma unroll 4
-  for (i64 part = 0; part < parts; ++part) whole.merge(Summary::load(summaries, part, rows, row));
+  for (i64 part = 0; part < parts; ++part) {
+    whole.merge(Summary::load(summaries + part * part_stride, 0, rows, row));
+  }
   if (merged != nullptr) return whole.store(merged, 0, rows, row);
 
   const Coefficients by(coefficients, smoothing, z_coeff);
   const float shift = shift_for(whole.largest), log_sum = logf(whole.exp_sum);
+  const i64 label = labels[label_layout.offset_of(row)];
+  if (allow_unknown_labels && (label < 0 || label >= vocab_size)) whole.label_logit = shift;
   float loss = (shift - whole.label_logit) + log_sum;
   if (by.smoothing != 0.0f) {
     const float uniform = (shift - whole.logit_sum / to_float(vocab_size)) + log_sum;
     loss = (1.0f - by.smoothing) * loss + by.smoothing * uniform;
   }
   loss += by.z * (shift + log_sum) * (shift + log_sum);
-  const bool is_ignored = labels[label_layout.offset_of(row)] == ignore_index;
+  const bool is_ignored = label == ignore_index;
   losses[row] = is_ignored ? 0.0f : loss;
 
   // A label that was never found makes the gradient NaN too, which a loss scaler will see.

@@ -19,10 +19,12 @@ from .cross_entropy import (
 def cross_entropy_finish(
     summaries: tl.tensor,
     parts: tl.tensor,
+    part_stride: tl.tensor,
     rows: tl.tensor,
     labels: tl.tensor,
     label_layout: tl.tuple,
     ignore_index: tl.tensor,
+    allow_unknown_labels: tl.tensor,
     vocab_size: tl.tensor,
     smoothing: tl.tensor,
     z_coeff: tl.tensor,
@@ -42,7 +44,7 @@ def cross_entropy_finish(
     label_logit = tl.full([THREADS], float("nan"), tl.float32)
     first_largest = tl.full([THREADS], NO_COLUMN, tl.int32)
     for part in range(parts):
-        at = summaries + part * 5 * rows + row
+        at = summaries + part * part_stride + row
         before, other = largest, tl.load(at, is_row)
         column = tl.load(at + 4 * rows, is_row).to(tl.int32, bitcast=True)
         wins = (other > before) | (other == before) & (column < first_largest)
@@ -59,11 +61,14 @@ def cross_entropy_finish(
     if losses is not None and statistics is not None:
         smoothing, z_coeff = coefficients_of(coefficients, smoothing, z_coeff)
         shift, log_sum = shift_for(largest), tl.log(exp_sum)
+        label = tl.load(labels + offset_of(row, label_layout), is_row)
+        is_unknown = (label < 0) | (label >= vocab_size)
+        label_logit = tl.where(is_unknown & (allow_unknown_labels != 0), shift, label_logit)
         loss = (shift - label_logit) + log_sum
         uniform = (shift - logit_sum / vocab_size.to(tl.float32)) + log_sum
         loss = tl.where(smoothing != 0, (1 - smoothing) * loss + smoothing * uniform, loss)
         loss += z_coeff * (shift + log_sum) * (shift + log_sum)
-        is_ignored = tl.load(labels + offset_of(row, label_layout), is_row) == ignore_index
+        is_ignored = label == ignore_index
         tl.store(losses + row, tl.where(is_ignored, 0.0, loss), is_row)
 
         # A label that was never found makes the gradient NaN too, which a loss scaler will see.

@@ -1,5 +1,6 @@
 """Each token's cross entropy over a vocabulary, which ranks may share out."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,13 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pytriton_ops.losses.cross_entropy import autograd
-from pytriton_ops.losses.cross_entropy.problem import Options
+from pytriton_ops.losses.cross_entropy.problem import Merging, Options
 from pytriton_ops.losses.indices import check_indices
 from pytriton_ops.norm.exact.exact_sum import ExactSum
 from pytriton_ops.norm.gradient_sink import GradientSink, check_into
 from pytriton_ops.runtime import watchers
+from pytriton_ops.runtime.autocast import is_autocast_on
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_integer, check_is_local, check_number, refuse_type
+from pytriton_ops.runtime.dtensors import has_dtensor
 from pytriton_ops.runtime.groups import check_group, name_of
 from pytriton_ops.runtime.live_tensors import pin_address
 from pytriton_ops.runtime.problem import arithmetic_dtype
@@ -31,6 +34,7 @@ def cross_entropy(
     vocab_start: int | None = None,
     vocab_size: int | None = None,
     return_argmax: bool = False,
+    allow_unknown_labels: bool = False,
     check: bool = False,
     backend: Backend | None = None,
 ) -> Any:
@@ -43,29 +47,50 @@ def cross_entropy(
     token's loss and gradient NaN.
 
     Args:
-        logits: [..., words], with the vocabulary last. They may be -inf.
+        logits: [..., words], with the vocabulary last. They may be -inf. A DTensor gives
+            DTensors, and its vocabulary is never gathered.
         labels: [...], int32 or int64. With a group they are global, and the same on each rank.
         ignore_index: A token with this label has a loss and a gradient of exactly zero.
         label_smoothing: From 0 to 1, as in `torch.nn.functional.cross_entropy`.
         z_coeff: The z loss's coefficient.
         group: The ranks that each hold a slice of the vocabulary. All get the same losses.
         vocab_start: The first word of this rank's slice; by default its rank times its width.
-            Slices of unequal widths need this and `vocab_size`.
+            Slices of unequal widths need this and `vocab_size`. Every rank raises an error
+            if the slices overlap or leave a gap.
         vocab_size: The number of words over all ranks. Later columns are padding: they are left
             out of the loss, and their gradient is zero.
         return_argmax: Return (losses, argmax), with each token's first most likely word. That is
             -1 where the logits hold NaN or +inf, or are all -inf.
+        allow_unknown_labels: As in Megatron-Core, a label out of range gets the loss of the most
+            likely word, and the softmax as its gradient.
         check: Synchronise, and raise IndexError for a label out of range.
         backend: "cuda", "triton" or "torch"; by default the best that serves.
     """
     _check_dimensions("logits", logits, "(..., words)", 1)
+    if has_dtensor(logits):
+        from pytriton_ops.losses.cross_entropy import sharded
+
+        return sharded.from_logits(
+            cross_entropy,
+            logits,
+            labels,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            z_coeff=z_coeff,
+            group=group,
+            vocab_start=vocab_start,
+            vocab_size=vocab_size,
+            return_argmax=return_argmax,
+            allow_unknown_labels=allow_unknown_labels,
+            check=check,
+            backend=backend,
+        )
     options = _options(logits.shape[-1], group, ignore_index, vocab_start, vocab_size, backend)
     if check:
         check_indices(labels, options.vocab_size, name="labels", ignore_index=ignore_index)
     numbers = _coefficients(label_smoothing, z_coeff, logits)
-    losses, _, argmax = autograd.forward(
-        logits, labels, *numbers, options, return_argmax, name_of(group)
-    )
+    merging = Merging(name_of(group), allow_unknown_labels)
+    losses, _, argmax = autograd.forward(logits, labels, *numbers, options, return_argmax, merging)
     return (losses, argmax) if return_argmax else losses
 
 
@@ -81,6 +106,7 @@ def linear_cross_entropy(
     vocab_start: int | None = None,
     vocab_size: int | None = None,
     return_argmax: bool = False,
+    allow_unknown_labels: bool = False,
     weight_grad_into: Tensor | GradientSink | None = None,
     check: bool = False,
     backend: Backend | None = None,
@@ -91,7 +117,8 @@ def linear_cross_entropy(
     it saves most of the logits' memory, and costs four matrix products where that takes three.
 
     With a group, the gradient of `hidden` is this rank's share, as for any column-parallel layer.
-    The caller sums it over the group.
+    The caller sums it over the group. DTensors keep track of that themselves. With a DTensor for
+    `weight` alone, each rank has its own batch, and the weight's gradient is averaged as in FSDP2.
 
     Args:
         hidden: [..., features]. With a group it is the same on each rank.
@@ -103,6 +130,26 @@ def linear_cross_entropy(
     """
     _check_dimensions("hidden", hidden, "(..., features)", 1)
     _check_dimensions("weight", weight, "(words, features)", 2, 2)
+    if has_dtensor(hidden, weight):
+        from pytriton_ops.losses.cross_entropy import sharded
+
+        return sharded.through_layer(
+            linear_cross_entropy,
+            hidden,
+            weight,
+            labels,
+            weight_grad_into=weight_grad_into,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            z_coeff=z_coeff,
+            group=group,
+            vocab_start=vocab_start,
+            vocab_size=vocab_size,
+            return_argmax=return_argmax,
+            allow_unknown_labels=allow_unknown_labels,
+            check=check,
+            backend=backend,
+        )
     options = _options(weight.shape[0], group, ignore_index, vocab_start, vocab_size, backend)
     if check:
         check_indices(labels, options.vocab_size, name="labels", ignore_index=ignore_index)
@@ -111,14 +158,14 @@ def linear_cross_entropy(
     numbers = _coefficients(label_smoothing, z_coeff, hidden)
     is_sink = isinstance(into, GradientSink)
     run = autograd.LinearCrossEntropy.apply if is_sink else autograd.linear_forward
-    losses, _, argmax = run(
-        hidden, weight, into, labels, *numbers, options, return_argmax, name_of(group)
-    )
+    merging = Merging(name_of(group), allow_unknown_labels)
+    losses, _, argmax = run(hidden, weight, into, labels, *numbers, options, return_argmax, merging)
     return (losses, argmax) if return_argmax else losses
 
 
 def _check_dimensions(name: str, tensor: Tensor, form: str, least: int, most: int = 64) -> None:
-    check_is_local(name, tensor)
+    if not has_dtensor(tensor):
+        check_is_local(name, tensor)
     if not least <= tensor.dim() <= most:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {form}")
 
@@ -139,18 +186,20 @@ def _options(
             "group is given under a torch.func transform or forward-mode AD, which cannot follow "
             "its collective; expected group=None"
         )
-    if vocab_start is not None and ranks > 1:
-        if vocab_size is None:
+    if ranks > 1:  # the collective checks the widths, so that no rank is left waiting in it
+        if vocab_start is not None and vocab_size is None:
             raise ValueError("vocab_start is given but vocab_size is None; expected both")
-        return Options(ignore_index, vocab_start, vocab_size, backend)
+        start = rank * width if vocab_start is None else vocab_start
+        size = max(ranks * width, 1) if vocab_size is None else vocab_size
+        return Options(ignore_index, start, size, backend)
     if vocab_start not in (None, 0):
         raise ValueError(f"vocab_start is {vocab_start}; expected 0, since there is no other rank")
     if width == 0:
         raise ValueError("the vocabulary has 0 words; expected at least 1")
     if vocab_size is None:
-        vocab_size = ranks * width
-    check_integer("vocab_size", vocab_size, 1, ranks * width)
-    return Options(ignore_index, rank * width, vocab_size, backend)
+        vocab_size = width
+    check_integer("vocab_size", vocab_size, 1, width)
+    return Options(ignore_index, 0, vocab_size, backend)
 
 
 def _coefficients(
@@ -158,13 +207,17 @@ def _coefficients(
 ) -> tuple[float, float, Tensor | None]:
     check_number("label_smoothing", smoothing)
     check_number("z_coeff", z_coeff)
-    smoothing_changes = is_symbolic(smoothing)
+    smoothing_changes, z_changes = is_symbolic(smoothing), is_symbolic(z_coeff)
     if not smoothing_changes and not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing is {smoothing}; expected 0 to 1")
-    if not smoothing_changes and not is_symbolic(z_coeff):
+    if not z_changes and not -math.inf < z_coeff < math.inf:
+        raise ValueError(f"z_coeff is {z_coeff}; expected a finite number")
+    if not smoothing_changes and not z_changes:
         return float(smoothing), float(z_coeff), None
     one = torch.ones((), dtype=arithmetic_dtype(like.dtype), device=like.device)
-    return 0.0, 0.0, torch.stack([one * smoothing, one * z_coeff])
+    both = torch.stack([one * smoothing, one * z_coeff])
+    # A graph cannot raise for a number that it takes as an input, so a bad one makes the loss NaN.
+    return 0.0, 0.0, both.where((both[0] >= 0) & (both[0] <= 1) & both.isfinite(), torch.nan)
 
 
 def _checked_destination(
@@ -186,8 +239,7 @@ def _checked_destination(
 
 
 def _as_autocast_would(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
+    if not is_autocast_on(tensor.device):
         return tensor
     is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(kind)) if is_eligible else tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_eligible else tensor

@@ -5,10 +5,10 @@ or on the GPU, and a few hundred rows of a large vocabulary already fill every S
 """
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 from pytriton_ops.losses import tiling
+from pytriton_ops.losses.cross_entropy.exchange import Exchange
 from pytriton_ops.losses.cross_entropy.problem import (
     BackwardProblem,
     CrossEntropyProblem,
@@ -16,10 +16,9 @@ from pytriton_ops.losses.cross_entropy.problem import (
     LinearBackwardProblem,
     LinearForwardProblem,
 )
-from pytriton_ops.runtime.groups import all_gather, size_of
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, Plan
-from pytriton_ops.runtime.problem import WIDEST_ACCESS, Like, TensorInfo
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, Integer, Like, TensorInfo
 
 _LOADS = 4  # that a thread has in flight: 64 bytes, of the widest
 _THREADS_PER_SM = 1280  # so 80 KiB are in flight per SM, and a thread may use 48 registers
@@ -71,7 +70,9 @@ class Scans:
         self._labels = Rows.of(plan, problem.labels)
         self._parts_done = 0
         parts = sum(_parts(problem, each.stop - each.start) for each in slices)
-        self._summaries = plan.floats(parts, _SUMMARY_FIELDS, problem.rows)
+        # With a group, a summary is followed by room for the exchange's mark.
+        self._part_size = _SUMMARY_FIELDS * problem.rows
+        self._summaries = plan.floats(parts * self._part_size + bool(problem.merging.group_name))
 
     def add(self, logits: TensorInfo, words: slice) -> None:
         """`logits` holds these of this rank's words, from its first column on."""
@@ -95,24 +96,29 @@ class Scans:
         self._parts_done += parts
 
     def finish(self, losses: TensorInfo, statistics: TensorInfo, argmax: TensorInfo | None) -> None:
-        summaries, group_name = self._summaries, self._problem.group_name
-        if group_name:
-            if summaries.shape[0] > 1:
-                summaries = self._plan.floats(1, *summaries.shape[1:])
-                self._merge(self._summaries, merged=summaries)
-            of_ranks = Like((size_of(group_name), *summaries.shape[1:]), summaries.dtype)
-            gather = partial(all_gather, group_name=group_name)
-            summaries = self._plan.computed(of_ranks, gather, summaries)
-        self._merge(summaries, losses=losses, statistics=statistics, argmax=argmax)
+        plan, own = self._plan, self._summaries
+        results = {"losses": losses, "statistics": statistics, "argmax": argmax}
+        if not self._problem.merging.group_name:
+            return self._merge(own, self._parts_done, self._part_size, **results)
+        if self._parts_done > 1:
+            own = plan.floats(self._part_size + 1)
+            self._merge(self._summaries, self._parts_done, self._part_size, merged=own)
+        # A row of this shape for each rank. Their number is read in every call.
+        of_ranks = plan.computed(Like(own.shape, own.dtype), Exchange(self._problem), own)
+        self._merge(of_ranks, Integer(plan.on_host(len, of_ranks)), own.elements, **results)
 
-    def _merge(self, summaries: TensorInfo, **results: TensorInfo | None) -> None:
+    def _merge(
+        self, summaries: TensorInfo, parts: int | Integer, stride: int, **results: TensorInfo | None
+    ) -> None:
         problem = self._problem
         self._plan.launch(
             tiling.kernel("cross_entropy_finish", _FINISH_THREADS, label=problem.labels.dtype),
             (tiling.blocks_for(problem.rows, _FINISH_THREADS),),
             dependent=summaries is self._summaries,
             summaries=summaries,
-            parts=summaries.shape[0],
+            parts=parts,
+            part_stride=stride,
+            allow_unknown_labels=int(problem.merging.allow_unknown_labels),
             **_tokens(problem, self._labels),
             **_coefficients(problem, self._plan),
             **dict.fromkeys(["merged", "losses", "statistics", "argmax"]) | results,

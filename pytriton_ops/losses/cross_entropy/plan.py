@@ -113,8 +113,11 @@ def _add_weight_grad(words: slice, logits_grad: Tensor, hidden: Tensor, into: Te
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """The product of 16-bit matrices is never rounded to 16 bits."""
+    """The product of 16-bit matrices is not rounded to 16 bits, unless the user asks for that."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        # torch then refuses an fp32 result. `out` keeps autocast away, as in the other products.
+        total.add_(torch.mm(left, right, out=left.new_empty(total.shape)))
     else:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

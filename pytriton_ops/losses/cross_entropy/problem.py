@@ -37,6 +37,13 @@ class Options(NamedTuple):
     backend: Backend | None
 
 
+class Merging(NamedTuple):
+    """How the forward turns the slices' summaries into losses. The backward needs none of it."""
+
+    group_name: str | None
+    allow_unknown_labels: bool = False
+
+
 class CrossEntropyProblem(Problem):
     labels: TensorInfo
     label_smoothing: Number
@@ -122,7 +129,7 @@ class ForwardProblem(LogitsProblem):
     coefficients: TensorInfo | None
     options: Options
     return_argmax: bool
-    group_name: str | None
+    merging: Merging
 
     def results(self) -> tuple[Like, Like, Like | None]:
         return self._forward_results(self.return_argmax)
@@ -188,7 +195,7 @@ class LinearForwardProblem(LinearProblem):
     coefficients: TensorInfo | None
     options: Options
     return_argmax: bool
-    group_name: str | None
+    merging: Merging
 
     def results(self) -> tuple[Like, Like, Like | None]:
         return self._forward_results(self.return_argmax)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pytriton_ops.losses.cross_entropy.exchange import Exchange
 from pytriton_ops.losses.cross_entropy.problem import (
     BackwardProblem,
     CrossEntropyProblem,
@@ -14,7 +15,7 @@ from pytriton_ops.losses.cross_entropy.problem import (
     LinearForwardProblem,
     LinearProblem,
 )
-from pytriton_ops.runtime.groups import all_gather, rank_in
+from pytriton_ops.runtime.groups import rank_in
 from pytriton_ops.runtime.problem import arithmetic_dtype
 
 Forward = tuple[Tensor, Tensor, Tensor | None]
@@ -105,8 +106,9 @@ def _losses(
     z_coeff: Any,
 ) -> Forward:
     whole = _merged(torch.stack([_summary(problem, *each, labels) for each in slices]))
-    if name := problem.group_name:
-        of_ranks = list(all_gather(whole.detach()[None], name))
+    if name := problem.merging.group_name:
+        message = torch.nn.functional.pad(whole.detach().flatten(), (0, 1))
+        of_ranks = [each[:-1].view(whole.shape) for each in Exchange(problem)(message)]
         of_ranks[rank_in(name)] = whole  # the others' derivatives are theirs to take
         whole = _merged(torch.stack(of_ranks))
 
@@ -115,6 +117,8 @@ def _losses(
     shift, log_sum = _shift_for(largest), exp_sum.log()
     is_ignored = labels == problem.options.ignore_index
     is_word = (labels >= 0) & (labels.long() < problem.options.vocab_size)
+    if problem.merging.allow_unknown_labels:
+        label_logit, is_word = label_logit.where(is_word, shift), torch.ones_like(is_word)
     losses = (shift - label_logit) + log_sum
     if problem.smooths:
         uniform = (shift - logit_sum / problem.options.vocab_size) + log_sum

@@ -3,7 +3,12 @@
 import torch
 
 from pytriton_ops.losses.cross_entropy import plan
-from pytriton_ops.losses.cross_entropy.problem import BackwardProblem, ForwardProblem, Options
+from pytriton_ops.losses.cross_entropy.problem import (
+    BackwardProblem,
+    ForwardProblem,
+    Merging,
+    Options,
+)
 from pytriton_ops.runtime.launch import compile_variant
 from pytriton_ops.runtime.plan import Plan
 from pytriton_ops.runtime.problem import Number
@@ -18,7 +23,7 @@ def binaries(
     numbers = Number("label_smoothing", is_zero=not smoothing), Number("z_coeff"), None
     shared = logits, labels, *numbers, Options(-100, 0, words, backend)
     steps = Plan(DEVICES[arch], backend)
-    plan.forward(ForwardProblem(*shared, argmax, None), steps)
+    plan.forward(ForwardProblem(*shared, argmax, Merging(None)), steps)
     saved = info((256,), torch.float32), info((2, 256), torch.float32)
     plan.backward(BackwardProblem(*saved, *shared), steps)
     return [compile_variant(launch.kernel, arch) for launch in steps.launches]

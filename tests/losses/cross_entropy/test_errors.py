@@ -16,6 +16,8 @@ SHARED = [
     ({"ignore_index": 2**63}, ValueError, "ignore_index is 9223372036854775808"),
     ({"label_smoothing": 1.5}, ValueError, "label_smoothing is 1.5; expected 0 to 1"),
     ({"label_smoothing": float("nan")}, ValueError, "label_smoothing is nan"),
+    ({"z_coeff": float("inf")}, ValueError, "z_coeff is inf; expected a finite number"),
+    ({"z_coeff": float("nan")}, ValueError, "z_coeff is nan"),
     ({"z_coeff": "1"}, TypeError, "z_coeff is of type str"),
     ({"group": 0}, TypeError, "group is of type int"),
     ({"vocab_size": 41}, ValueError, "vocab_size is 41; expected 1 to 40"),

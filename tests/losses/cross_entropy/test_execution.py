@@ -92,6 +92,18 @@ def test_a_coefficient_that_changes_costs_one_more_graph(any_backend, name):
     assert counter.frame_count == 2
 
 
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_coefficient_that_changes_to_a_bad_value_gives_nan(any_backend, name):
+    torch.compiler.reset()
+    compiled = torch.compile(cross_entropy, fullgraph=True, backend="aot_eager")
+    arguments = inputs(4, 40)
+    for value in (0.1, 0.2):
+        step(*arguments, compiled, backend=any_backend, **{name: value})
+    for value in (1.5, -0.1) if name == "label_smoothing" else (torch.inf, -torch.inf):
+        losses, grad = step(*arguments, compiled, backend=any_backend, **{name: value})
+        assert losses.isnan().tolist() == grad.isnan().all(1).tolist() == [True, False, True, True]
+
+
 def test_a_compiled_backward_adds_to_the_buffer():
     torch.compiler.reset()
     hidden, weight, labels, loss_grad = arguments = make_inputs()

@@ -1,6 +1,7 @@
 """`linear_cross_entropy` against float64, and the matrix products that it spends."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.losses.cross_entropy.reference import (
     linear_inputs,
     linear_step,
 )
-from tests.support.accuracy import assert_accurate, assert_same_bits
+from tests.support.accuracy import assert_accurate, assert_same_bits, relative_rms_error
 from tests.support.device import record
 
 WORDS, SLICES = 4500, 3
@@ -140,6 +141,36 @@ def test_a_pass_that_does_not_want_the_weight_leaves_the_buffer(backend):
         linear_cross_entropy(*leaves, labels, **options), hidden, loss_grad
     )
     assert grad.any() and not options["weight_grad_into"].any()
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", None), ("cuda", "torch"), ("cuda", "cuda")]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast_around_the_backward_alone_changes_nothing(device, backend, dtype):
+    hidden, weight, labels, loss_grad = (
+        t.to(device) for t in linear_inputs((6,), 16, WORDS, dtype)
+    )
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    losses = linear_cross_entropy(*leaves, labels, backend=backend)
+    with torch.autocast(device, torch.bfloat16):
+        grads = torch.autograd.grad(losses, leaves, loss_grad)
+    assert_linear_right([losses, *grads], hidden, weight, labels, loss_grad)
+
+
+def test_fp16_accumulation(backend):
+    """A GPU refuses the fp32 result of such a product, and the simulator has no such setting."""
+    arguments = linear_inputs((6,), 16, WORDS, torch.float16)
+    into, refusal = torch.zeros(WORDS, 16, device="cuda"), RuntimeError("an fp32 out_dtype")
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        with mock.patch.object(torch, "addmm", side_effect=refusal):
+            _, hidden_grad, _ = linear_step(*arguments, weight_grad_into=into, backend=backend)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    _, *true = linear_expected(*arguments)
+    for found, exact in zip((hidden_grad, into), true, strict=True):
+        assert relative_rms_error(found, exact.value) < 2.0**-10  # two roundings to fp16
 
 
 def test_autocast_casts_both_as_for_a_linear_layer(any_backend):
