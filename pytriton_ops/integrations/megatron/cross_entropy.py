@@ -6,45 +6,43 @@ Megatron lays logits and hidden states out as [s, b, ...], and labels and losses
 import inspect
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Literal
 
 from megatron.core import tensor_parallel
+from megatron.core.config_logger import has_config_logger_enabled
 from megatron.core.tensor_observation import is_observing_tensor
-from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
+from pytriton_ops.integrations.megatron import user_code
+from pytriton_ops.integrations.megatron.output_weight import fused_destination
 from pytriton_ops.losses.cross_entropy.functional import cross_entropy, linear_cross_entropy
-from pytriton_ops.nn.main_grad import main_grad_of
 
 Form = Literal["logits", "linear"]
 
 
-@dataclass(frozen=True)
 class FusedCrossEntropy:
-    """What `patch` was asked for. The linear form falls back to the logits form."""
+    """What `patch` was asked for. The linear form falls back to the logits form.
 
-    form: Form
-    backend: Any
-    check: bool
+    Args:
+        stock: `LanguageModule.compute_language_model_loss`, which the MTP depths call too.
+            `from_logits` takes its place.
+    """
 
-    def in_place_of_loss(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        """For `LanguageModule.compute_language_model_loss`, which the MTP depths call too."""
+    def __init__(self, form: Form, backend: Any, check: bool, stock: Callable[..., Any]) -> None:
+        self.form, self.backend, self.check, self._stock = form, backend, check, stock
 
-        @wraps(stock)
-        def from_logits(
-            model: Any, labels: Tensor, logits: Tensor, return_argmax: bool = False
-        ) -> Any:
-            if feature := _needs_megatrons_loss(model.config):
+        @wraps(stock)  # so Megatron offers `return_argmax` only if `stock` takes it
+        def from_logits(model: Any, labels: Tensor, logits: Tensor, *rest: Any, **more: Any) -> Any:
+            if feature := self._needs_stock_loss(model):
                 warnings.warn(
                     f"the cross entropy is not fused with {feature}; Megatron's runs", stacklevel=2
                 )
-                return stock(model, labels, logits, return_argmax)
-            options = self._options(model.tp_group, return_argmax)
+                return stock(model, labels, logits, *rest, **more)
+            options = self._options(model.tp_group, *rest, **more)
             return _batch_first(cross_entropy(logits, labels.T, **options))
 
-        return from_logits
+        self.from_logits = from_logits
 
     def with_output_processor(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         """For a model's method that takes `labels` and an `output_processor`."""
@@ -56,17 +54,22 @@ class FusedCrossEntropy:
             given = call.arguments
             wants_loss = model.post_process and given.get("labels") is not None
             is_free = wants_loss and given.get("output_processor") is None
-            if is_free and self.takes_in(model.output_layer, "output_logits"):
+            if is_free and self.takes_in(
+                model.output_layer,
+                model._scale_logits,
+                model.compute_language_model_loss,
+                "output_logits",
+            ):
                 given["output_processor"] = self._main_loss
             return stock(*call.args, **call.kwargs)
 
         return method
 
-    def takes_in(self, output_layer: Any, logits_name: str) -> bool:
+    def takes_in(self, output_layer: Any, scale_logits: Any, loss: Any, logits_name: str) -> bool:
         """Whether the linear form was asked for and can serve. If it cannot, a warning says why."""
         if self.form != "linear":
             return False
-        if feature := _needs_whole_logits(output_layer, logits_name):
+        if feature := self._needs_whole_logits(output_layer, scale_logits, loss, logits_name):
             warnings.warn(f"the logits stay whole, because of {feature}", stacklevel=2)
         return feature is None
 
@@ -80,7 +83,7 @@ class FusedCrossEntropy:
     ) -> Any:
         """The layer is still called, with the loss in place of its product.
 
-        Its hooks must run: they wait for a weight that is being gathered, or gather it.
+        The data-parallel wrapper's hooks must run: they gather the weight, or wait for it.
         """
 
         def loss(*, input: Tensor, weight: Tensor, **settings: Any) -> Tensor:
@@ -90,16 +93,14 @@ class FusedCrossEntropy:
                 input = tensor_parallel.gather_from_sequence_parallel_region(input, group=group)
             elif settings["allreduce_dgrad"]:
                 input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
-            into = main_grad_of(weight) if settings["gradient_accumulation_fusion"] else None
-            if into is not None and is_tied:
-                weight.zero_out_wgrad = True  # type: ignore[attr-defined]
+            fuses = settings["gradient_accumulation_fusion"]
+            into = fused_destination(weight, is_tied) if fuses else None
             options = self._options(group, return_argmax)
             found = linear_cross_entropy(input, weight, labels.T, weight_grad_into=into, **options)
             losses, *argmax = found if return_argmax else (found,)
             predictions.extend(argmax)
             return losses
 
-        # Megatron then adds the embedding's ordinary gradient, though ours went to `main_grad`.
         is_tied = weight is not None
         predictions: list[Tensor] = []
         layer._forward_impl = loss
@@ -122,9 +123,45 @@ class FusedCrossEntropy:
         # The scale of the logits is a number, so it may as well come before the product.
         return self.through_layer(output_layer, scale_logits(hidden_states), output_weight, labels)
 
-    def _options(self, group: Any, return_argmax: bool) -> dict[str, Any]:
-        own = {"backend": self.backend, "check": self.check}
+    def _options(self, group: Any, return_argmax: bool = False) -> dict[str, Any]:
+        own = {"backend": self.backend, "check": self.check, "allow_unknown_labels": True}
         return {"group": group, "return_argmax": return_argmax, **own}
+
+    def _needs_stock_loss(self, model: Any) -> str | None:
+        return _first_that_applies(
+            {
+                "a replaced compute_language_model_loss": not user_code.is_megatrons(self._stock),
+                "the model's own vocab_parallel_cross_entropy": not user_code.is_megatrons(
+                    model.vocab_parallel_cross_entropy
+                ),
+                "cross_entropy_mxfp8_grad": model.config.cross_entropy_mxfp8_grad,
+                # It promises the bits of Megatron's inference.
+                "batch_invariant_mode": model.config.batch_invariant_mode,
+            }
+        )
+
+    def _needs_whole_logits(
+        self, layer: Any, scale_logits: Any, loss: Any, logits_name: str
+    ) -> str | None:
+        if found := user_code.in_output_layer(layer):
+            return found
+        if getattr(loss, "__func__", None) is not self.from_logits:
+            return "the model's own compute_language_model_loss"
+        if scale_logits is not None and not user_code.is_megatrons(scale_logits):
+            return "the model's own _scale_logits"
+        reasons = {
+            "the output layer's bias": layer.bias is not None,
+            "defer_embedding_wgrad_compute": layer.config.defer_embedding_wgrad_compute,
+            "generalized tensor parallelism": layer.gtp_remat_size > 1,
+            "logit_dtype": layer.output_dtype not in (None, layer.config.params_dtype),
+            "config_logger_dir": has_config_logger_enabled(layer.config),
+            f"an observer of {logits_name}": is_observing_tensor(logits_name),
+        }
+        return _first_that_applies(reasons) or self._needs_stock_loss(loss.__self__)
+
+
+def _first_that_applies(reasons: dict[str, bool]) -> str | None:
+    return next((name for name, applies in reasons.items() if applies), None)
 
 
 def _batch_first(results: Any) -> Any:
@@ -132,25 +169,3 @@ def _batch_first(results: Any) -> Any:
     if isinstance(results, Tensor):
         return results.T.contiguous()
     return results[0].T.contiguous(), results[1]
-
-
-def _needs_megatrons_loss(config: TransformerConfig) -> str | None:
-    if config.cross_entropy_mxfp8_grad:
-        return "cross_entropy_mxfp8_grad"
-    if config.batch_invariant_mode:  # which promises the bits of Megatron's inference
-        return "batch_invariant_mode"
-    return None
-
-
-def _needs_whole_logits(layer: Any, logits_name: str) -> str | None:
-    if type(layer).forward is not tensor_parallel.ColumnParallelLinear.forward:
-        return f"the output layer's class, {type(layer).__name__}"
-    reasons = {
-        "the output layer's bias": layer.bias is not None,
-        "defer_embedding_wgrad_compute": layer.config.defer_embedding_wgrad_compute,
-        "generalized tensor parallelism": layer.gtp_remat_size > 1,
-        "logit_dtype": layer.output_dtype not in (None, layer.config.params_dtype),
-        f"an observer of {logits_name}": is_observing_tensor(logits_name),
-    }
-    found = next((name for name, applies in reasons.items() if applies), None)
-    return found or _needs_megatrons_loss(layer.config)

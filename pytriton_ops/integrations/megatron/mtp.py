@@ -65,10 +65,9 @@ def process_mtp_loss(
     )
     if config.mtp_detach_heads:
         output_weight = (output_layer.weight if output_weight is None else output_weight).detach()
-    linear = fused if fused and fused.takes_in(output_layer, "mtp_logits") else None
-    head = _Head(
-        output_layer, output_weight, scale_logits_fn, compute_language_model_loss, tp_group, linear
-    )
+    steps = output_layer, scale_logits_fn, compute_language_model_loss
+    linear = fused if fused and fused.takes_in(*steps, "mtp_logits") else None
+    head = _Head(*steps, output_weight, tp_group, linear)
 
     cp_size = 1 if cp_group is None else cp_group.size()
     factor = config.mtp_loss_scaling_factor * config.mtp_ce_loss_weight
@@ -129,18 +128,11 @@ def replacement(
     return fused_or_stock
 
 
-def _unfused_feature(
-    config: TransformerConfig,
-    loss_mask: Tensor | None,
-    packed_seq_params: PackedSeqParams | None = None,
-    **_: Any,
-) -> str | None:
+def _unfused_feature(config: TransformerConfig, **_: Any) -> str | None:
     if config.mtp_kl_loss_weight > 0:
         return "mtp_kl_loss_weight > 0"
     if config.mtp_ce_loss_weight == 0:
         return "mtp_ce_loss_weight = 0"
-    if loss_mask is None and getattr(packed_seq_params, "cu_seqlens_q_padded", None) is not None:
-        return "padded documents and no loss_mask"
     return None
 
 
@@ -149,9 +141,9 @@ class _Head:
     """The output layer and the cross entropy, in one step if `linear` is given."""
 
     output_layer: Any
-    weight: Tensor | None
     scale_logits: Callable[[Tensor], Tensor] | None
     cross_entropy: Callable[..., Any]
+    weight: Tensor | None
     tp_group: dist.ProcessGroup | None
     linear: FusedCrossEntropy | None
 
@@ -201,7 +193,7 @@ def _log(
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     # The tracker adds up sums in per-token mode, and otherwise averages over the ranks.
     per_token = config.calculate_per_token_loss
-    losses = means * (targets.counts.clamp(min=1) if per_token else cp_size)
+    losses = means * (targets.counts if per_token else cp_size)
     tokens = targets.mask.sum((1, 2), dtype=torch.float32) if per_token else [None] * len(means)
     weighted = losses * config.mtp_ce_loss_weight
     for index, (correct, total) in enumerate(acceptance):

@@ -58,7 +58,8 @@ def patch(
             is `cross_entropy`, and "linear" is `linear_cross_entropy`, which saves the logits'
             memory and costs a fourth matrix product.
         check: Synchronise in these losses, and raise for malformed document boundaries, a bad
-            weight in the mask, or a label out of range. Without it they give NaN.
+            weight in the mask, or a label out of range. Without it such boundaries give NaN, and
+            the others what they give in Megatron.
         backend: That of these losses. By default `PYTRITON_OPS_BACKEND`, else the best.
     """
     require_known_version()
@@ -74,11 +75,12 @@ def patch(
         "pipeline_parallel.schedules.get_tensor_device": device_for_loss_scales,
         tp_reduction: followed_by_exact_sums(getattr(*_locate(tp_reduction))),
     }
-    fused = cross_entropy and FusedCrossEntropy(cross_entropy, backend, check)
-    if fused:
+    fused = None
+    if cross_entropy:
         base = "models.common.language_module.language_module:LanguageModule"
         loss = f"{base}.compute_language_model_loss"
-        replacements[loss] = fused.in_place_of_loss(getattr(*_locate(loss)))
+        fused = FusedCrossEntropy(cross_entropy, backend, check, getattr(*_locate(loss)))
+        replacements[loss] = fused.from_logits
     if fused and fused.form == "linear":
         for method in (
             "gpt.gpt_model:GPTModel._postprocess",

@@ -3,17 +3,22 @@
 tests/system/layouts has the parallel layouts.
 """
 
+from functools import partial, wraps
+from types import MethodType
+from unittest import mock
+
 import pytest
 import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.hybrid.hybrid_model import HybridModel
-from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
+from megatron.core.tensor_parallel import layers, vocab_parallel_cross_entropy
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from pytriton_ops import cross_entropy
 from pytriton_ops.integrations.megatron import patch
-from tests.integrations.megatron.heads import Log
+from tests.integrations.megatron.heads import Log, run_heads
 from tests.integrations.megatron.support import VOCAB, tiny_config, tiny_gpt, token_losses
 from tests.losses.cross_entropy.reference import inputs, step
 from tests.support.accuracy import FP32_NOISE, relative_rms_error
@@ -29,9 +34,12 @@ def train(model, **options):
     """The losses and every gradient, what is logged, and the widths that the output layer gave."""
     model.zero_grad()
     widths, log = [], Log()
-    hook = model.output_layer.register_forward_hook(
-        lambda _layer, _input, output: widths.append(output[0].shape[-1])
-    )
+
+    def note_width(_layer, _input, output):
+        widths.append(output[0].shape[-1])
+
+    note_width.__module__ = DistributedDataParallel.__module__  # a user's hook would get logits
+    hook = model.output_layer.register_forward_hook(note_width)
     with patch(**options), record() as activity:
         losses = token_losses(model)
         losses.backward(torch.linspace(0, 1, losses.numel(), device="cuda").view_as(losses))
@@ -86,6 +94,163 @@ def test_an_output_layer_that_needs_its_logits_keeps_them():
     model.output_layer.bias = torch.nn.Parameter(torch.zeros(VOCAB, device="cuda"))
     with pytest.warns(UserWarning, match="stay whole, because of the output layer's bias"):
         assert compare(model, "linear") == (3, 3)
+
+
+def cap(logits):
+    return 2 * torch.tanh(logits / 2)
+
+
+def capped_output(layer, _input, output):
+    return (cap(output[0]), None) if hasattr(layer, "is_head") else None
+
+
+def bind(owner, name, change):
+    """Passes what the method returns through `change`."""
+    method = getattr(owner, name)
+    setattr(owner, name, wraps(method)(lambda *given, **more: change(method(*given, **more))))
+
+
+def own_loss(model, labels, logits):
+    return LanguageModule.compute_language_model_loss(model, labels, cap(logits))
+
+
+def expect_logits(_layer, *gradients):
+    assert gradients[-1][0].shape[-1] == VOCAB
+
+
+USERS_CODE = {
+    "hook": lambda m: m.output_layer.register_forward_hook(capped_output),
+    "global hook": lambda m: torch.nn.modules.module.register_module_forward_hook(capped_output),
+    "pre-hook": lambda m: m.output_layer.register_forward_pre_hook(lambda _, x: cap(x[0])),
+    "backward hook": lambda m: m.output_layer.register_full_backward_hook(expect_logits),
+    "backward pre-hook": lambda m: m.output_layer.register_full_backward_pre_hook(expect_logits),
+    "forward": lambda m: bind(m.output_layer, "forward", lambda out: (cap(out[0]), None)),
+    "_forward_impl": lambda m: bind(m.output_layer, "_forward_impl", cap),
+    "_scale_logits": lambda m: bind(m, "_scale_logits", cap),
+    "loss": lambda m: setattr(m, "compute_language_model_loss", MethodType(own_loss, m)),
+}
+
+
+@pytest.mark.parametrize("name", USERS_CODE)
+def test_the_users_own_code_gets_its_logits(name):
+    model = gpt(use_mup=True, mup_output_mult=0.3)
+    model.output_layer.is_head = True
+    handle = USERS_CODE[name](model)
+    try:
+        with pytest.warns(UserWarning, match="the logits stay whole"):
+            assert compare(model, "linear") == (3, 3)
+    finally:
+        if handle:
+            handle.remove()
+
+
+def test_a_hook_is_looked_for_in_every_call():
+    model, widths = tiny_gpt(tiny_config()), []
+    with patch(cross_entropy="linear"):
+        token_losses(model)
+        model.output_layer.register_forward_hook(lambda *seen: widths.append(seen[2][0].shape[-1]))
+        with pytest.warns(UserWarning, match="a hook on the output layer"):
+            token_losses(model)
+    assert widths == [VOCAB]
+
+
+@pytest.mark.filterwarnings("ignore:the logits stay whole")
+@pytest.mark.parametrize("form", FORMS)
+def test_a_cross_entropy_of_the_users_own_runs(form):
+    model = gpt()
+    model.vocab_parallel_cross_entropy = lambda x, y, group: vocab_parallel_cross_entropy(
+        x, y, 0.1, group
+    )
+    with pytest.warns(UserWarning, match="not fused with the model's own vocab_parallel"):
+        assert compare(model, form) == (3, 0)
+
+    stock = LanguageModule.compute_language_model_loss
+    earlier = wraps(stock)(lambda m, y, x, **more: stock(m, y, cap(x), **more))
+    with (
+        mock.patch.object(LanguageModule, "compute_language_model_loss", earlier),
+        pytest.warns(UserWarning, match="not fused with a replaced compute_language_model_loss"),
+    ):
+        assert compare(gpt(), form) == (3, 0)
+
+
+def test_the_mtp_loss_may_be_given_a_function_as_its_output_layer():
+    run = partial(run_heads, tiny_config(mtp_num_layers=2), torch.arange(16).cuda()[None], None)
+    expected = run()
+    with patch(cross_entropy="linear"), pytest.warns(UserWarning, match="class, function"):
+        assert relative_rms_error(run().weight_grad, expected.weight_grad) < FP32_NOISE
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_labels_outside_the_vocabulary_give_megatrons_loss(form, any_backend):
+    def with_unknown_labels(_model, arguments, keywords):
+        keywords["labels"][0, 3:6] = torch.tensor([-1, VOCAB, 2**32 + 1])
+
+    model = gpt()
+    model.register_forward_pre_hook(with_unknown_labels, with_kwargs=True)
+    assert compare(model, form, backend=any_backend)[0] == (3 if form == "logits" else 0)
+
+
+def add_product(x, grad, main_grad):
+    main_grad += (grad.T @ x).to(main_grad.dtype)
+
+
+def under_ddp(model):
+    config = DistributedDataParallelConfig(grad_reduce_in_fp32=False)
+    wrapped = DistributedDataParallel(model.config, config, model.bfloat16())
+    return wrapped, lambda: model.output_layer.weight.main_grad
+
+
+def as_under_fsdp(model):
+    """Megatron-FSDP's side of the protocol: the flag alone decides which gradient counts."""
+    weight = model.output_layer.weight
+    buffer = torch.zeros_like(weight)
+    weight.__fsdp_param__, weight.grad_added_to_main_grad = True, False
+    weight.get_main_grad = lambda: buffer
+    return model, lambda: buffer if weight.grad_added_to_main_grad else weight.grad
+
+
+@pytest.mark.parametrize(
+    ("wrap", "tolerance"), [(under_ddp, 2.0**-6), (as_under_fsdp, THROUGH_A_MODEL)]
+)
+def test_our_share_of_the_weights_gradient_is_kept_beside_megatrons(wrap, tolerance):
+    """Megatron's own MTP loss calls the layer itself, which then sets the flag."""
+
+    def weight_grad(fuses, **options):
+        model = tiny_gpt(
+            tiny_config(
+                mtp_num_layers=1,
+                params_dtype=torch.bfloat16 if wrap is under_ddp else torch.float32,
+            )
+        )
+        model.output_layer.gradient_accumulation_fusion = fuses
+        wrapped, gradient = wrap(model)
+        with patch(mtp_loss=False, **options), record() as seen:
+            token_losses(wrapped).mean().backward()
+        assert model.output_layer.weight.grad_added_to_main_grad == fuses
+        return gradient(), seen.kernel_names.count("cross_entropy_backward")
+
+    apex = mock.Mock(wgrad_gemm_accum_fp16=add_product)
+    with mock.patch.object(layers, "fused_weight_gradient_mlp_cuda", apex, create=True):
+        (expected, _), (found, launches) = (
+            weight_grad(False),
+            weight_grad(True, cross_entropy="linear"),
+        )
+    assert launches == 2 and relative_rms_error(found, expected) < tolerance
+
+
+@pytest.mark.filterwarnings("error:the logits stay whole")
+def test_megatrons_own_hooks_do_not_cost_the_saving():
+    model = gpt()
+    wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+    wrapped.use_forward_hook = True  # as with overlap_param_gather
+    model.output_layer.register_forward_pre_hook(wrapped._make_forward_pre_hook())
+    with (
+        patch(cross_entropy="linear"),
+        record() as seen,
+        mock.patch.object(wrapped, "param_to_bucket_group", {}),
+    ):
+        token_losses(wrapped)
+    assert seen.kernel_names.count("cross_entropy_finish") == 3
 
 
 def test_megatrons_loss_runs_where_it_promises_more():

@@ -38,6 +38,16 @@ def weights_and_an_input_mask():
     return *weights()[:2], input_mask()[2]
 
 
+def weights_that_sum_to_less_than_one():
+    labels, mask = batch()
+    return labels, mask / 128, {}
+
+
+def labels_of_minus_100():
+    labels, mask = batch()
+    return labels.where(labels % 3 > 0, -100), mask, {}
+
+
 def boolean_mask():
     return batch()[0], batch()[1].bool(), {}
 
@@ -110,6 +120,8 @@ def compare(inputs, backend=None, **fields):
         no_labels_and_an_input_mask,
         pack_that_ends_early,
         padded_pack,
+        weights_that_sum_to_less_than_one,
+        labels_of_minus_100,
         hybrid_model_arguments,
         evaluation,
     ],
@@ -136,16 +148,30 @@ def padded_pack_without_a_mask():
     return labels, None, arguments
 
 
+def padding_that_is_not_masked():
+    return *batch(1), {"packed_seq_params": pack([0, 4, 8], [0, 8, 14])}
+
+
+def unmasked_padding_and_no_labels():
+    tokens, mask, arguments = padding_that_is_not_masked()
+    return None, mask, {"input_ids": tokens, **arguments}
+
+
+@pytest.mark.parametrize("layout", ["zigzag", "contiguous"])
+@pytest.mark.parametrize("per_token", [False, True])
 @pytest.mark.parametrize(
-    ("inputs", "fields", "named"),
-    [
-        (plain, {"mtp_kl_loss_weight": 0.5}, "mtp_kl_loss_weight"),
-        (padded_pack_without_a_mask, {}, "no loss_mask"),
-    ],
+    "inputs",
+    [padded_pack_without_a_mask, padding_that_is_not_masked, unmasked_padding_and_no_labels],
 )
-def test_says_when_it_leaves_the_loss_to_megatron(inputs, fields, named):
-    with pytest.warns(UserWarning, match=f"not fused with .*{named}"):
-        assert not any("mtp_sum" in name for name in compare(inputs, **fields))
+def test_padding_counts_as_in_megatron(inputs, per_token, layout):
+    assert "mtp_sum" in compare(
+        inputs, calculate_per_token_loss=per_token, attention_cp_layout=layout
+    )
+
+
+def test_says_when_it_leaves_the_loss_to_megatron():
+    with pytest.warns(UserWarning, match="not fused with mtp_kl_loss_weight"):
+        assert not any("mtp_sum" in name for name in compare(plain, mtp_kl_loss_weight=0.5))
 
 
 def test_a_mask_of_zeros_gives_zeros():
