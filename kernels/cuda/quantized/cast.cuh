@@ -5,7 +5,7 @@
 
 // The norm's output, rounded as its own kernel would store it.
 DEVICE Packed<Output> output_of(const Floats& h, float rstd, const Floats& gamma) {
-  return Packed<Output>::rounding(rounded_if_asked(h * rstd) * gamma);
+  return Packed<Output>::rounding(rounded_xhat(h, rstd) * gamma);
 }
 
 // Rounds to nearest even and saturates. The first value goes into the low byte.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..norm.formulas import rounded_if_asked
+from ..norm.formulas import rounded_xhat
 
 # Triton's own casts would not do. On sm_89 it goes to FP8 by way of fp16, which rounds twice, and
 # it rounds to bf16 one value at a time.
@@ -20,9 +20,9 @@ _ROUND_TWO_TO_BF16 = tl.constexpr(
 
 
 @triton.jit
-def output_of(xhat: tl.tensor, gamma: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def output_of(h: tl.tensor, rstd: tl.tensor, gamma: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """The norm's output in fp32, rounded as its own kernel would store it."""
-    y = rounded_if_asked(xhat, config) * gamma
+    y = rounded_xhat(h, rstd, config) * gamma
     if config.output_is_bf16:
         y = tl.inline_asm_elementwise(_ROUND_TWO_TO_BF16, "=r,=r,r,r", [y], tl.float32, True, 2)
     elif config.output_is_f16:

@@ -85,7 +85,7 @@ def quantized_norm_rows(
             for i in tl.static_range(config.pieces):
                 gamma += (load_gamma(weight, start + piece_columns(i, config), config),)
             for i in tl.static_range(config.pieces):
-                y = output_of(h[i] * rstd[:, None], gamma[i], config)
+                y = output_of(h[i], rstd[:, None], gamma[i], config)
                 if config.span and config.writes_rowwise:
                     first = start + i * config.columns
                     y = _scaled_in_blocks(y, scale_inv, rows, first, shape, limits, config)

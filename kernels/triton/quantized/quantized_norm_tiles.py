@@ -49,8 +49,8 @@ def quantized_norm_tiles(
     limits = amax_epsilon, largest_scale
     wait_for_previous_kernel(config.wait)
     h = load_tile(x, x_strides, own_rows, columns, shape, config)
-    xhat = h * load_rstd(rstds, own_rows, shape)
-    y = output_of(xhat, _gamma_for_each_row(weight, columns, config), config)
+    rstd = load_rstd(rstds, own_rows, shape)
+    y = output_of(h, rstd, _gamma_for_each_row(weight, columns, config), config)
 
     if config.span:
         tl.static_assert(config.rows == config.span)

@@ -1,19 +1,21 @@
 """The public function of the quantised norm."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from pytriton_ops.norm.functional import checked_eps
+from pytriton_ops.norm.problem import Rounding
 from pytriton_ops.norm.quantized import plan, torch_backend
 from pytriton_ops.norm.quantized.problem import PER_TENSOR, QuantizedProblem, Recipe, Scaling
-from pytriton_ops.runtime import groups
+from pytriton_ops.runtime import groups, watchers
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_is_tensor, check_number
 from pytriton_ops.runtime.operator import Operator
+from pytriton_ops.runtime.problem import arithmetic_dtype
 
 forward = Operator(
     "quantized_rms_norm",
@@ -46,7 +48,18 @@ class QuantizedNorm(NamedTuple):
     amax: Tensor | None  # fp32 [1]: what current scaling measured, over the whole group
 
 
-@torch.no_grad()
+class _SumOf(torch.autograd.Function):
+    """Gives the sum that the kernel has stored the derivative of x + residual."""
+
+    @staticmethod
+    def forward(ctx: Any, summed: Tensor, *_terms: Tensor | None) -> Tensor:
+        return summed.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, *[gradient if is_needed else None for is_needed in ctx.needs_input_grad[1:]]
+
+
 def quantized_rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -64,15 +77,16 @@ def quantized_rms_norm(
     power_of_two_scales: bool | None = None,
     swizzled_scales: bool = False,
     zero_centered_gamma: bool = False,
+    rounding: Rounding = "once",
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     residual_dtype: torch.dtype | None = None,
     backend: Backend | None = None,
 ) -> QuantizedNorm:
-    """y = rms_norm(x + residual) as FP8, such that y ≈ data * scale_inv. It is outside autograd.
+    """y = rms_norm(x + residual) as FP8, such that y ≈ data * scale_inv.
 
-    The layouts, defaults and roundings are Transformer Engine's. `rms_norm_backward` is its
-    backward.
+    The layouts, defaults and roundings are Transformer Engine's. The FP8 results are outside
+    autograd, and `rms_norm_backward` is their backward. The sum is differentiable, as any sum is.
 
     Args:
         scaling: "delayed" multiplies by `scale`. "current" makes one scale from y's largest
@@ -113,19 +127,35 @@ def quantized_rms_norm(
         out_dtype=out_dtype,
         residual_dtype=residual_dtype,
         backend=backend,
+        rounding=rounding,
     )
     eps, eps_tensor = checked_eps(eps, x)
-    data, scale_inv, columnwise_data, columnwise_scale_inv, rstd, summed, measured = forward(
-        x, residual, weight, scale, amax, eps, eps_tensor, float(amax_epsilon), recipe
-    )
+    with torch.no_grad():
+        data, scale_inv, columnwise_data, columnwise_scale_inv, rstd, summed, measured = forward(
+            x, residual, weight, scale, amax, eps, eps_tensor, float(amax_epsilon), recipe
+        )
     # The registered operator gives an empty tensor in place of None.
     is_per_tensor = scaling in PER_TENSOR
+    stores_sum = residual is not None or residual_dtype not in (None, x.dtype)
     return QuantizedNorm(
         data if rowwise else None,
         scale_inv if rowwise or is_per_tensor else None,
         columnwise_data if columnwise else None,
         (scale_inv if is_per_tensor else columnwise_scale_inv) if columnwise else None,
         rstd,
-        summed if residual is not None or residual_dtype not in (None, x.dtype) else None,
+        _differentiable(summed, x, residual) if stores_sum else None,
         measured if scaling == "current" else None,
     )
+
+
+def _differentiable(summed: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:
+    if not torch.is_grad_enabled():
+        return summed
+    if not (watchers.transform_obstacle() or watchers.is_tracing()):
+        return _SumOf.apply(summed, x, residual)
+    is_needed = x.requires_grad or (residual is not None and residual.requires_grad)
+    if not is_needed and torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        return summed  # any other recording may later be given inputs that need gradients
+    # A recorded graph keeps no autograd function, so it gets the addition itself.
+    wide = x.to(arithmetic_dtype(summed.dtype))
+    return (wide if residual is None else wide + residual).to(summed.dtype)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from pytriton_ops.norm.problem import ForwardProblem, Options
+from pytriton_ops.norm.problem import ForwardProblem, Options, Rounding
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_dtype, check_info
 from pytriton_ops.runtime.problem import Like, Number, Problem, TensorInfo
@@ -33,6 +33,7 @@ class Recipe(NamedTuple):
     out_dtype: torch.dtype | None
     residual_dtype: torch.dtype | None
     backend: Backend | None
+    rounding: Rounding = "once"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class QuantizedProblem(Problem):
             round_before_weight=recipe.round_before_weight,
             out_dtype=torch.float32 if recipe.scaling == "delayed" else recipe.out_dtype,
             residual_dtype=recipe.residual_dtype,
+            rounding=recipe.rounding,
         )
         return ForwardProblem(
             x=self.x,

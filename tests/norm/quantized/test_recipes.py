@@ -56,6 +56,40 @@ def test_mxfp8_swizzled_from_fp32_without_a_weight(any_backend):
     run_and_check(x, None, any_backend, "mxfp8", **options)
 
 
+@pytest.mark.parametrize(("scaling", "rounding"), [("block", "before_weight"), ("current", "rstd")])
+def test_the_norms_orders_of_rounding(any_backend, scaling, rounding):
+    rounded = run_and_check(*inputs(), any_backend, scaling, rounding=rounding)
+    once = quantized_rms_norm(*inputs(), scaling=scaling, backend="torch")
+    assert not torch.equal(rounded.data.view(torch.uint8), once.data.view(torch.uint8))
+
+
+class Stream(torch.nn.Module):
+    def forward(self, x, residual):
+        options = {"scaling": "current", "residual": residual, "residual_dtype": FP32}
+        return quantized_rms_norm(x, backend="torch", **options).residual
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "exported", "transformed"])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_the_sum_carries_its_gradient(way, has_residual):
+    x, residual, dsum = (normal(4, 32, dtype=BF16, seed=seed) for seed in range(3))
+    residual = residual if has_residual else None
+    stream = (
+        torch.export.export(Stream(), (x, residual)).module() if way == "exported" else Stream()
+    )
+    if way == "compiled":
+        stream = torch.compile(stream, fullgraph=True, backend="aot_eager")
+    terms = [each.requires_grad_() for each in (x, residual) if each is not None]
+    if way == "transformed":
+        summed, pull_back = torch.func.vjp(lambda x, r=None: stream(x, r), *terms)
+        gradients = pull_back(dsum.float())
+    else:
+        gradients = torch.autograd.grad(summed := stream(x, residual), terms, dsum.float())
+    assert_same_bits(summed, sum(term.float() for term in terms))
+    for gradient in gradients:
+        assert_same_bits(gradient, dsum)
+
+
 def test_triton_sums_a_row_in_the_norms_order_even_where_it_stores_no_y():
     run_and_check(*inputs(160, 64, dtype=FP32), "triton", "current", out_dtype=BF16)
 
