@@ -44,6 +44,8 @@ class Adopted(RMSNorm):
         "exact_weight_grad",
     )
     _probed_values: list[Any] | None = None  # None where it never serves
+    _eps_follows_dtype = False  # as for torch's eps of None
+    _differs_from_probe = False  # an attribute of the original's has changed, so only it can serve
 
     __jit_unused_properties__: ClassVar[list[str]] = [
         name for name, member in vars(RMSNorm).items() if isinstance(member, property)
@@ -68,17 +70,64 @@ class Adopted(RMSNorm):
         """Keeps transformers from binding a Hub layer's forward at each `train()` and `eval()`."""
         return False
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The original's attributes go on meaning what they meant."""
+        if name in (names_of_eps := self._names_of_eps()):
+            vars(self).update(dict.fromkeys(names_of_eps, value))
+            if self._probed_values is not None:
+                self._probed_values = [value, *self._probed_values[1:]]
+        elif self._changes_the_original(name, value):
+            if not self._original_can_serve():
+                raise AttributeError(
+                    f"{name} is set to {value!r}, which this replaced norm cannot follow; expected "
+                    "it to be set before replace_rmsnorm, or after the report's undo()"
+                )
+            self._differs_from_probe = True
+        if name == "eps":
+            vars(self)["_eps_follows_dtype"] = False
+        super().__setattr__(name, value)
+
+    def _names_of_eps(self) -> list[str]:
+        """Ours and the original's, such as `variance_epsilon`, if that reads one at all."""
+        read, held = _names_read_by(self._original), vars(self)
+        theirs = [name for name in read if "eps" in name and held.get(name, ()) == held.get("eps")]
+        return ["eps", *theirs] if theirs else []
+
+    def _changes_the_original(self, name: str, value: Any) -> bool:
+        if name in self._PROBED or name == "training" or name not in _names_read_by(self._original):
+            return False
+        old = vars(self).get(name, value)
+        return old is not value and (type(old) is not type(value) or bool(old != value))
+
     def _serve(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if named:
             inputs = self._in_order(inputs, named)
+        if self._differs_from_probe:
+            return self._as_changed_original(inputs)
         if (is_compiling() or torch_private.is_jit_tracing()) and self._is_left_to_tracer():
             return self._original_forward(*inputs)
+        if self._eps_follows_dtype and getattr(inputs[0], "dtype", None) == torch.float64:
+            return self._in_float64(inputs)
         try:
             return self._our_forward(*inputs)
         except Refusal:
             raise
         except (TypeError, ValueError) as error:
             return self._serve_what_was_refused(inputs, error)
+
+    def _in_float64(self, inputs: tuple[Any, ...]) -> Any:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), eps=torch.finfo(torch.float64).eps, _last_call=None)
+        return twin._our_forward(*inputs)
+
+    def _as_changed_original(self, inputs: tuple[Any, ...]) -> Any:
+        if not self._original_can_serve():
+            raise RuntimeError(
+                f"both an attribute of {self._original.__name__} and a setting of its replacement "
+                "have changed, and no forward follows both; expected replace_rmsnorm in between"
+            )
+        self._step_down(inputs, "an attribute of the norm has changed since it was replaced")
+        return self._original_forward(*inputs)
 
     def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         if "input" in named and not inputs:  # our own name for it
@@ -154,6 +203,20 @@ class AdoptedGated(Adopted, GatedRMSNorm):
 @torch_private.run_while_tracing
 def _environment_names_a_backend() -> bool:
     return bool(os.environ.get(BACKEND_VARIABLE))
+
+
+@functools.cache
+def _names_read_by(original: type) -> frozenset[str]:
+    """By its forward, and by the methods that this calls."""
+    names: set[str] = set()
+    unread = ["forward"]
+    while unread:
+        member = inspect.getattr_static(original, unread.pop(), None)
+        if inspect.isfunction(function := inspect.unwrap(getattr(member, "fget", member))):
+            found = set(function.__code__.co_names) - names
+            names |= found
+            unread += found
+    return frozenset(names)
 
 
 @functools.cache

@@ -42,9 +42,12 @@ class Adoption:
 
     def undo(self) -> None:
         module, attributes = self.module, vars(self.module)
-        for name in (*self.settings, "_exact_sum", "_last_call"):
+        # What was set since, under a name that the original has too, stays set.
+        shared = [name for name in self.settings if name in self._before and name[0] != "_"]
+        changed = {n: attributes[n] for n in shared if attributes[n] != self.settings[n]}
+        for name in (*self.settings, "_exact_sum", "_last_call", "_differs_from_probe"):
             attributes.pop(name, None)
-        attributes.update(self._before)
+        attributes.update(self._before | changed)
         if not self._had_weight:
             del module._parameters["weight"]
         module.__class__ = self._original
@@ -60,6 +63,7 @@ def adoption_of(
     settings = _settings(module, shape, convention, backend)
     # A weight that is still on the meta device was meant to be loaded, and must not be invented.
     settings.update(extra_state=False, _init_is_deferred=False)
+    settings["_eps_follows_dtype"] = isinstance(module, nn.RMSNorm) and module.eps is None
     original: type = type(module)
     return Adoption(module, adopted_class(original), settings)
 

@@ -35,6 +35,7 @@ class _Trial(NamedTuple):
     autocast: bool = False
     gate_dtype: torch.dtype | None = None  # by default x's
     omits_gate: bool = False
+    scale: float = 1.0  # of x and the weight
 
     @property
     def is_usual(self) -> bool:
@@ -52,6 +53,7 @@ _OTHER_TRIALS = (
     _Trial("with bfloat16 input and a float32 weight", torch.bfloat16, torch.float32),
     _Trial("with float32 input and a bfloat16 weight", torch.float32, torch.bfloat16),
     _Trial("under autocast", torch.float32, torch.float32, autocast=True),
+    _Trial("with huge values", torch.float32, torch.float32, scale=2.0**40),  # which some clamp
 )
 _GATE_TRIALS = (
     _Trial("with a float32 gate", torch.bfloat16, torch.bfloat16, gate_dtype=torch.float32),
@@ -219,12 +221,12 @@ class Probe:
         scales = torch.tensor([1.0, 1000.0, 0.01, math.sqrt(eps) or 1.0], dtype=torch.float32)
         repeats = -(-_ELEMENTS // (len(scales) * math.prod((*extra_dims, *self._shape))))
         x = self._random(repeats * len(scales), *extra_dims, *self._shape)
-        x *= scales.repeat(repeats).view(-1, *[1] * (x.dim() - 1))
+        x *= trial.scale * scales.repeat(repeats).view(-1, *[1] * (x.dim() - 1))
         gate = weight = None
         if self._is_gated and not trial.omits_gate:
             gate = (2 * self._random(*x.shape)).to(trial.gate_dtype or trial.x_dtype)
         if self._has_weight:
-            weight = self._random(*self._shape).to(trial.weight_dtype)
+            weight = (trial.scale * self._random(*self._shape)).to(trial.weight_dtype)
         return _Inputs(x.to(trial.x_dtype), gate, weight)
 
     def _random(self, *shape: int) -> Tensor:

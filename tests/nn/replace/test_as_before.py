@@ -169,7 +169,7 @@ def test_torchscript_gets_plain_operators_and_the_model_keeps_its_kernels(tool, 
 def test_scripting_refuses_a_named_backend_and_settings_that_it_would_drop():
     with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot serve"):
         torch.jit.script(before_and_after("cuda")[1])
-    for name, value in (("eps", 0.5), ("exact_weight_grad", True)):
+    for name, value in (("zero_centered_gamma", True), ("exact_weight_grad", True)):
         _, after = before_and_after()
         setattr(after.llamas, name, value)
         with pytest.raises(RuntimeError, match=f"{name}={value}.* cannot be scripted"):
@@ -210,7 +210,7 @@ def test_the_compiler_is_not_left_a_norm_whose_settings_have_changed():
         for model in (before, compiled(after.cuda())):  # moving it makes the exact sum
             model(rows()).backward(rows(3))
     finish_exact_weight_grads(after)
-    assert norm_launches(seen)[0] == 3
+    assert norm_launches(seen)[0] == 2  # Gemma's own forward reads that eps
     assert_same_results(*([each.grad for each in model.parameters()] for model in (after, before)))
 
 

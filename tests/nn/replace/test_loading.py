@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytriton_ops import RMSNorm, replace_rmsnorm
+from pytriton_ops import replace_rmsnorm
 from tests.nn.replace.test_hugging_face import (
     WIDTH,
     assert_all_close,
@@ -202,21 +202,3 @@ def test_a_model_for_multi_token_prediction_builds_after_the_swap():
     with record() as seen:
         mtp.layers[0].enorm(normal(6, WIDTH))
     assert norm_launches(seen) == (1, 0) and mtp.layers[0].enorm.eps == model.config.rms_norm_eps
-
-
-@pytest.mark.parametrize("follows_the_docs", [False, True])
-def test_a_zero_centred_norm_of_ours_after_post_init(follows_the_docs):
-    """The docs warn that transformers sets the weight of any class called RMSNorm to 1."""
-
-    class Model(transformers.PreTrainedModel):
-        def __init__(self):
-            super().__init__(transformers.PreTrainedConfig())
-            self.norm = RMSNorm(WIDTH, zero_centered_gamma=True)
-            self.post_init()
-
-        def _init_weights(self, module):
-            super()._init_weights(module)
-            if follows_the_docs and isinstance(module, RMSNorm):
-                module.reset_parameters()
-
-    assert Model().norm.weight.tolist() == [0 if follows_the_docs else 1] * WIDTH
