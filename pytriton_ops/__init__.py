@@ -1,5 +1,7 @@
 """Fused RMSNorm, MoE router-loss and MTP kernels in CUDA and Triton, as autograd functions."""
 
+import torch.compiler.config
+
 from pytriton_ops import moved
 from pytriton_ops.losses import (
     LossScale,
@@ -27,7 +29,10 @@ from pytriton_ops.norm.quantized.functional import QuantizedNorm, quantized_rms_
 
 moved.keep_old_paths()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+# torch.compile's disk cache holds our derivatives, but its key holds only our operators' names.
+torch.compiler.config.cache_key_tag += f" pytriton_ops {__version__}"
 
 __all__ = [
     "ExactSum",

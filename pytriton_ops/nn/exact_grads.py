@@ -1,8 +1,4 @@
-"""The exact sums of a model's norms, and the call that turns them into gradients.
-
-A module takes part if its `exact_weight_grad` is true and its forward passes
-`weight_grad_into=exact_sum_of(self)`.
-"""
+"""The call that turns the exact sums of a model's norms into gradients."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,51 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pytriton_ops.nn.exact_groups import Over, groups_of
-from pytriton_ops.norm import subclasses
+from pytriton_ops.nn.module_sum import exact_sum_of
 from pytriton_ops.norm.exact import digits
-from pytriton_ops.norm.exact.exact_sum import ExactSum
 from pytriton_ops.runtime import torch_private
-
-
-class _ModuleSum(ExactSum):
-    """Gives autograd zeros, because DDP and Megatron wait for a gradient of every parameter.
-
-    So they reduce zeros, and the true gradient is added after they are done.
-    """
-
-    _weight_dtype = torch.float32
-
-    def check(self, weight: Tensor) -> None:
-        super().check(weight)
-        if not torch.compiler.is_compiling():
-            self._weight_dtype = weight.dtype  # under mixed precision, only the forward knows it
-
-    def placeholder(self) -> Tensor:
-        return torch.zeros(self._shape, dtype=self._weight_dtype, device=self.device)
-
-
-def exact_sum_of(module: Any) -> ExactSum | None:
-    """The module's accumulator, on its weight's device, or None if its switch is off.
-
-    It is no buffer: DDP would overwrite one with rank 0's, and `to_empty` with garbage.
-    """
-    if not module.exact_weight_grad or module.weight is None:
-        return None
-    total = getattr(module, "_exact_sum", None)
-    if total is None or total.device != module.weight.device:
-        # A compiled backward cannot add to a tensor that its own forward made.
-        is_traced = torch.compiler.is_compiling()
-        total = (torch.compiler.disable(_follow_weight) if is_traced else _follow_weight)(module)
-    return total
-
-
-def _follow_weight(module: Any) -> ExactSum:
-    old = getattr(module, "_exact_sum", None)
-    new = _ModuleSum(module.weight.shape, device=module.weight.device)
-    if old is not None and old.device.type != "meta":
-        new.destination().copy_(old.destination())
-    module._exact_sum = new
-    return new
+from pytriton_ops.runtime.dtensors import has_dtensor
 
 
 @torch.no_grad()
@@ -87,7 +42,9 @@ def finish_exact_weight_grads(
         return
     _reshard(parts)
 
-    own_states = [_state_of(norm) for norm in norms]
+    # Under CPU offload a sum stays where its weight was used, and not where that is kept.
+    sums: list[Any] = [exact_sum_of(norm, moves=False) for norm in norms]
+    own_states = [total.destination() for total in sums]
     device = next((state.device for state in own_states if not state.is_cpu), own_states[0].device)
     states = _all_reduced([state.to(device) for state in own_states], groups)
 
@@ -96,6 +53,8 @@ def finish_exact_weight_grads(
     for norm, value in zip(norms, values.split([state.shape[1] for state in states]), strict=True):
         _add_to_gradient(norm.weight, value.view(norm.weight.shape))
     torch_private.zero_each(own_states)
+    for total in sums:
+        total.note_finished()
 
 
 def _check_scale(scale: object) -> None:
@@ -120,18 +79,10 @@ def _exact_norms(parts: list[nn.Module]) -> dict[Any, str]:
         module: name
         for part in parts
         for name, module in part.named_modules()
-        if (weight := module._parameters.get("weight")) is not None
+        if isinstance(weight := module._parameters.get("weight"), nn.Parameter)
         and weight.requires_grad
         and getattr(module, "exact_weight_grad", False)
     }
-
-
-def _state_of(norm: Any) -> Tensor:
-    """Under CPU offload it stays where the weight was used, and not where that is kept."""
-    total = getattr(norm, "_exact_sum", None)
-    if total is None or total.device.type == "meta":
-        total = _follow_weight(norm)
-    return total.destination()
 
 
 def _reshard(parts: list[nn.Module]) -> None:
@@ -166,7 +117,7 @@ def _add_to_gradient(weight: Any, value: Tensor) -> None:
 
 def _like(target: Any, value: Tensor) -> Tensor:
     """The value on the target's device and, with no communication, in its placements."""
-    if subclasses.has_dtensor(target):
+    if has_dtensor(target):
         from torch.distributed.tensor import distribute_tensor
 
         value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)

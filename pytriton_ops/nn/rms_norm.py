@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.nn import te_arguments
-from pytriton_ops.nn.exact_grads import exact_sum_of
 from pytriton_ops.nn.main_grad import main_grad_of
+from pytriton_ops.nn.module_sum import exact_sum_of
 from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
 from pytriton_ops.norm.functional import check_settings, normalize
-from pytriton_ops.norm.gradient_sink import GradientSink
 from pytriton_ops.norm.problem import Options, Rounding, check_group_size
+from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_is_tensor
+from pytriton_ops.runtime.gradient_sink import GradientSink
 
 _EXTRA_STATE = "_extra_state"
 
@@ -164,6 +165,16 @@ class RMSNorm(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         self.__dict__.pop("_last_call", None)
         super().__setattr__(name, value)
+        if name == "_is_hf_initialized" and value and self.zero_centered_gamma:
+            self._centre_what_transformers_initialised()
+
+    @torch.no_grad()
+    def _centre_what_transformers_initialised(self) -> None:
+        """It fills the weight of any class named RMSNorm with ones, and then marks the module."""
+        weight = self._parameters.get("weight")
+        if weight is not None and not getattr(weight, "_is_hf_initialized", False):  # if loaded
+            values = torch_private.local_part(weight)
+            values.masked_fill_((values == 1).all(), 0)
 
     def _gradient_sink(self, weight: Tensor | None) -> GradientSink | None:
         if weight is None or not weight.requires_grad:
@@ -189,7 +200,7 @@ class RMSNorm(nn.Module):
         return results.unflatten(-1, shape)
 
     def reset_parameters(self, defer_init: bool | None = None) -> None:
-        """Sets the weight to 1, or 0 if zero-centred. One on the meta device is made anew."""
+        """Sets the weight to 1, or 0 if zero-centred. One on the meta device gets memory."""
         if defer_init is not None:
             te_arguments.warn_deprecated("defer_init", 'device="meta"')
         if defer_init or self.weight is None:
@@ -210,10 +221,14 @@ class RMSNorm(nn.Module):
         return nn.Parameter(values)
 
     def _materialize(self, device: torch.device) -> Tensor:
+        """The Parameter stays the same object, since an optimizer may already hold it."""
+        weight = self.weight
         with torch.inference_mode(False):  # the first forward may be an evaluation
-            values = torch.full_like(self.weight, self._initial_value, device=device)
-            self.weight = nn.Parameter(values, self.weight.requires_grad)
-        return self.weight
+            values = torch.full_like(weight, self._initial_value, device=device)
+            swap = torch_private.never_compiled(torch_private.swap_contents)
+            swap(weight, nn.Parameter(values, weight.requires_grad))
+        self.weight = weight
+        return weight
 
     def extra_repr(self) -> str:
         usual = {
@@ -258,7 +273,9 @@ class RMSNorm(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         with self._changing_weight():
             super().register_parameter(name, param)
-        exact_sum_of(self)  # made ahead of the forward, where it would break a compiled graph
+        # Made ahead of the forward, where it would break a compiled graph. It stays on its device,
+        # since FSDP2's offloading comes by here between a forward and its backward.
+        exact_sum_of(self, moves=False)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         with self._changing_weight():
@@ -274,6 +291,7 @@ class RMSNorm(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._flag_weight(self.__dict__.pop("_weight_flag", None))
+        exact_sum_of(self, moves=False)
 
     @contextmanager
     def _changing_weight(self) -> Iterator[None]:

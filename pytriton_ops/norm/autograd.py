@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.norm import operators
-from pytriton_ops.norm.gradient_sink import GradientSink, Into, buffer_of
 from pytriton_ops.norm.problem import Gating, Options, Wanted
 from pytriton_ops.norm.torch_backend import activated
 from pytriton_ops.runtime import backward_pass
-from pytriton_ops.runtime.live_tensors import keep_by_reference
+from pytriton_ops.runtime.delivery import Kept, split_destination
+from pytriton_ops.runtime.gradient_sink import Into
 from pytriton_ops.runtime.operator import Results
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # x, the residual or gate, weight
@@ -63,7 +63,14 @@ class RMSNormFunction(torch.autograd.Function):
         results = None
         if into is None and not is_dynamo_compiling():  # the usual pass, by the shortest way
             results = _run_backward_if_plain(dy, x, rstd, weight, add, wanted, 0.0, options)
-        results = results or _backward(dy, x, rstd, weight, add, into, wanted, options)
+        if results is None:
+            rstd = _RstdOf.apply(x, rstd) if torch.is_grad_enabled() else rstd
+            arguments = dy, x, rstd, weight, add, wanted, 0.0, options
+            if into is None or not wanted.dweight:
+                results = operators.backward(*arguments)
+            else:
+                edge = ctx.next_functions[1 + (residual_dtype is not None)][0]
+                results = operators.backward_to_sink(arguments, into, edge)
         return in_order_of_inputs((*results, None))
 
     @staticmethod
@@ -76,11 +83,11 @@ class _OperatorFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
         x, residual, weight, into, eps, options, eps_tensor = arguments
-        recorded = None if into is None or keep_by_reference(into) else into
+        recorded, kept = split_destination(into)
         y, rstd, summed = operators.forward(x, residual, weight, recorded, eps, options, eps_tensor)
         summed = summed if stores_sum(x, residual, options) else None
         ctx.mark_non_differentiable(rstd)
-        _save(ctx, x, residual, weight, summed, rstd, into, options)
+        _save(ctx, x, residual, weight, summed, rstd, kept, options)
         return y, rstd, summed
 
     @staticmethod
@@ -115,12 +122,12 @@ class _GatedOperatorFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
         x, gate, weight, into, _eps, gating, options, _eps_tensor = arguments
-        recorded = None if into is None or keep_by_reference(into) else into
+        recorded, kept = split_destination(into)
         y, rstd, _ = operators.gated_forward(x, gate, weight, recorded, *arguments[4:])
         ctx.mark_non_differentiable(rstd)
         ctx.save_for_backward(x, gate, weight, rstd)
         ctx.set_materialize_grads(False)
-        ctx.settings = into, gating, options
+        ctx.settings = kept, gating, options
         return y, rstd, None
 
     @staticmethod
@@ -140,7 +147,7 @@ def _save(
     weight: Tensor | None,
     summed: Tensor | None,
     rstd: Tensor,
-    into: Into,
+    into: Kept,
     options: Options,
 ) -> None:
     ctx.save_for_backward(x if summed is None else summed, weight, rstd)
@@ -166,25 +173,6 @@ def _demand(
     return Wanted(dx_dtype, second_dtype, wants_weight), itemgetter(*sources)
 
 
-def _backward(
-    dy: Tensor,
-    x: Tensor,
-    rstd: Tensor,
-    weight: Tensor,
-    add: Tensor | None,
-    into: Into,
-    wanted: Wanted,
-    options: Options,
-) -> Results:
-    if torch.is_grad_enabled():
-        rstd = _RstdOf.apply(x, rstd)
-    inputs, settings = (dy, x, rstd, weight, add), (wanted, 0.0, options)
-    if not wanted.dweight or (buffer := buffer_of(into)) is None:
-        return operators.backward(*inputs, *settings)
-    dx, second_dx, _ = operators.backward_into(*inputs, buffer, *settings)
-    return dx, second_dx, _placeholder(into, weight)
-
-
 def _gated_gradients(ctx: Any, dy: Tensor) -> Gradients:
     into, gating, options = ctx.settings
     wants_x, wants_gate, wants_weight, *_ = (
@@ -198,17 +186,16 @@ def _gated_gradients(ctx: Any, dy: Tensor) -> Gradients:
         factor = activated(gate.to(rstd.dtype), gating.activation) if gating.gate_first else None
         rstd = _RstdOf.apply(x if factor is None else x * factor, rstd)
 
-    buffer = buffer_of(into) if wants_weight else None
-    inputs, settings = (dy, x, gate, rstd, weight), (wanted, 0.0, gating, options)
-    if buffer is None:
-        dx, dgate, dweight = operators.gated_backward(*inputs, *settings)
+    arguments = dy, x, gate, rstd, weight, wanted, 0.0, gating, options
+    if into is None or not wants_weight:
+        dx, dgate, dweight = operators.gated_backward(*arguments)
     else:
-        dx, dgate, _ = operators.gated_backward_into(*inputs, buffer, *settings)
-        dweight = _placeholder(into, weight)
+        edge = ctx.next_functions[2][0]
+        dx, dgate, dweight = operators.gated_backward_to_sink(arguments, into, edge)
     return dx if wants_x else None, dgate if wants_gate else None, dweight if wants_weight else None
 
 
-def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool, ...]:
+def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Kept) -> tuple[bool, ...]:
     needs_x, needs_residual, needs_weight, *others = ctx.needs_input_grad
     edges = ctx.next_functions  # an argument that is None has no edge
     # A gradient computed in vain is dropped, but one added to a buffer would stay.
@@ -219,14 +206,6 @@ def _wanted_in_this_pass(ctx: Any, has_residual: bool, into: Into) -> tuple[bool
         needs_weight and wants_weight(edges[1 + has_residual][0]),
         *others,
     )
-
-
-def _placeholder(into: Into, weight: Tensor) -> Tensor | None:
-    placeholder = into.placeholder() if isinstance(into, GradientSink) else None
-    if placeholder is None and not backward_pass.wants_everything():
-        # autograd.grad, which zero-bubble pipelines and the compiler call, fails on None.
-        return torch.zeros_like(weight)
-    return placeholder
 
 
 class _RstdOf(torch.autograd.Function):

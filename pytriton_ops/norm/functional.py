@@ -10,11 +10,11 @@ from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops.norm import operators, subclasses
 from pytriton_ops.norm.autograd import RMSNormFunction, stores_sum
-from pytriton_ops.norm.gradient_sink import GradientSink, Into, buffer_of, check_into
 from pytriton_ops.norm.problem import Options, Rounding, Wanted, check_eps, check_options
 from pytriton_ops.runtime import torch_private, watchers
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_is_tensor, check_number
+from pytriton_ops.runtime.gradient_sink import GradientSink, Into, buffer_of, check_into
 from pytriton_ops.runtime.live_tensors import pin_address
 from pytriton_ops.runtime.symbolic import is_symbolic
 
@@ -247,7 +247,9 @@ def checked_eps(eps: float, x: Tensor) -> tuple[float, Tensor | None]:
     check_number("eps", eps)
     if is_symbolic(eps):
         dtype = torch.promote_types(x.dtype, torch.float32)
-        return 0.0, torch.ones((), dtype=dtype, device=x.device) * eps
+        tensor = torch.ones((), dtype=dtype, device=x.device) * eps
+        # An error would have to wait for the device.
+        return 0.0, tensor.where((tensor >= 0) & (tensor < math.inf), math.nan)
     check_eps(eps)
     return float(eps), None
 

@@ -16,11 +16,11 @@ from pytriton_ops.norm.functional import (
     pinned_buffer_of,
     refuse_into,
 )
-from pytriton_ops.norm.gradient_sink import GradientSink, Into
 from pytriton_ops.norm.problem import Activation, Gating, Options, Rounding
 from pytriton_ops.runtime import torch_private, watchers
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_is_tensor
+from pytriton_ops.runtime.gradient_sink import GradientSink, Into
 
 _apply_directly = torch_private.direct_apply(GatedRMSNormFunction)
 _is_plain, _run = operators.gated_forward.is_plain, operators.gated_forward.run

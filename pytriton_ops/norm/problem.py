@@ -10,6 +10,7 @@ import torch
 from pytriton_ops.norm.exact.digits import PLANES
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import FLOATS, check_dtype, check_info, check_integer, check_number
+from pytriton_ops.runtime.gradient_sink import check_gradient_buffer
 from pytriton_ops.runtime.problem import (
     Like,
     Number,
@@ -204,7 +205,7 @@ class ForwardProblem(NormProblem):
         return self.residual is not None or self.normalized_dtype != self.x.dtype
 
     def inputs(self) -> tuple[TensorInfo | None, ...]:
-        return self.x, self.residual, self.weight
+        return self.x, self.residual, self.gate, self.weight
 
     def check(self) -> None:
         super().check()
@@ -247,7 +248,7 @@ class BackwardProblem(NormProblem):
         return self.weight_grad_into is not None and self.weight_grad_into.dtype == EXACT_DTYPE
 
     def inputs(self) -> tuple[TensorInfo | None, ...]:
-        return self.dy, self.x, self.weight, self.add
+        return self.dy, self.x, self.gate, self.weight, self.add
 
     def check(self) -> None:
         super().check()
@@ -289,14 +290,6 @@ def check_group_size(group_size: int | None, width: int) -> None:
             raise ValueError(
                 f"group_size is {group_size}; expected a divisor of the hidden size, {width}"
             )
-
-
-def check_gradient_buffer(buffer: TensorInfo, weight: TensorInfo) -> None:
-    check_info(buffer, [torch.float32], weight.device, weight.shape)
-    if not buffer.is_dense():
-        raise ValueError(
-            f"{buffer.name} has strides {buffer.strides}; expected a contiguous tensor"
-        )
 
 
 def check_eps(eps: float) -> None:

@@ -1,16 +1,22 @@
 """Runs the norm on the plain rows inside DTensors and jagged tensors. Rows are independent."""
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pytriton_ops.norm.gradient_sink import Into, part_of
 from pytriton_ops.norm.problem import check_group_size
 from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.dtensors import (
+    check_same_mesh,
+    has_dtensor,
+    placed,
+    shard_lengths,
+    to_local,
+)
+from pytriton_ops.runtime.gradient_sink import Into, part_of
 from pytriton_ops.runtime.problem import dense_strides
 
 Normalize = Callable[[Tensor, Tensor | None, Tensor | None, Into], Any]  # the first four inputs
@@ -23,15 +29,6 @@ class Inputs(NamedTuple):
     into: Into
     group_size: int | None
     second_name: str
-
-
-def has_dtensor(*tensors: Tensor | None) -> bool:
-    # Importing DTensor takes most of a second, and none can exist before someone has.
-    if "torch.distributed.tensor" not in sys.modules:
-        return False
-    from torch.distributed.tensor import DTensor
-
-    return any(isinstance(tensor, DTensor) for tensor in tensors)
 
 
 def obstacle(x: Any, weight: Tensor | None, group_size: int | None = None) -> str | None:
@@ -78,7 +75,7 @@ def _on_shards(normalize: Normalize, inputs: Inputs) -> Any:
     from torch.distributed.tensor import DTensor, Replicate
 
     x, second, weight, into, _, second_name = inputs
-    _check_same_mesh(x=x, **{second_name: second}, weight=weight)
+    check_same_mesh(x=x, **{second_name: second}, weight=weight)
     if second is not None and second.shape != x.shape:  # on every rank, whatever its shard
         raise ValueError(
             f"{second_name} has shape {tuple(second.shape)}; expected {tuple(x.shape)}"
@@ -92,7 +89,7 @@ def _on_shards(normalize: Normalize, inputs: Inputs) -> Any:
         pairs = zip(placements, splits_weight, strict=True)
         placements = [Replicate() if splits else each for each, splits in pairs]
     if second is not None:
-        second = _local_rows(_placed(second, placements))
+        second = to_local(placed(second, placements))
     if weight is not None:
         if part is not None:
             into = part_of(into, weight, *part)
@@ -103,7 +100,7 @@ def _on_shards(normalize: Normalize, inputs: Inputs) -> Any:
         strides = dense_strides(x.shape) if local.is_contiguous() else x.stride()
         return DTensor.from_local(local, x.device_mesh, placements, shape=x.shape, stride=strides)
 
-    return _each(distributed, normalize(_local_rows(_placed(x, placements)), second, weight, into))
+    return _each(distributed, normalize(to_local(placed(x, placements)), second, weight, into))
 
 
 def _own_groups(inputs: Inputs, splits_weight: list[bool]) -> tuple[int, int] | None:
@@ -124,17 +121,11 @@ def _own_groups(inputs: Inputs, splits_weight: list[bool]) -> tuple[int, int] | 
             if type(placement) is not Shard or placement.dim != dim:
                 return None
             ranks, rank = mesh.size(axis), mesh.get_local_rank(axis)
-            all_lengths = [each for whole in all_lengths for each in _chunks(whole, ranks)]
-            lengths = _chunks(length, ranks)
+            all_lengths = [each for whole in all_lengths for each in shard_lengths(whole, ranks)]
+            lengths = shard_lengths(length, ranks)
             start, length = start + sum(lengths[:rank]), lengths[rank]
     columns = [each * math.prod(x.shape[dim + 1 :]) for each in all_lengths]
     return (start, length) if all(each and each % group_size == 0 for each in columns) else None
-
-
-def _chunks(length: int, ranks: int) -> list[int]:
-    """The lengths of the shards, as `Shard` cuts them."""
-    full = (length + ranks - 1) // ranks
-    return [max(0, min(full, length - rank * full)) for rank in range(ranks)]
 
 
 def _local_weight(
@@ -149,52 +140,9 @@ def _local_weight(
     if part is not None and list(weight.placements) == matching:
         pairs = zip(summed, splits_weight, strict=True)
         return weight.to_local(grad_placements=[Shard(0) if own else each for each, own in pairs])
-    local = _placed(weight, whole).to_local(grad_placements=summed)
+    local = placed(weight, whole).to_local(grad_placements=summed)
     return local if part is None else local.narrow(0, *part)
 
 
 def _each(function: Callable[[Tensor], Tensor], results: Any) -> Any:
     return tuple(map(function, results)) if isinstance(results, tuple) else function(results)
-
-
-def _local_rows(tensor: Any) -> Tensor:
-    return tensor.to_local() if torch.compiler.is_compiling() else _LocalRows.apply(tensor)
-
-
-class _LocalRows(torch.autograd.Function):
-    """`to_local`, which in torch 2.11 gives an uneven shard's gradient wrong global strides."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Any) -> Tensor:
-        ctx.whole = tensor.device_mesh, tensor.placements, tensor.shape
-        return tensor.to_local().detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor
-
-        mesh, placements, shape = ctx.whole
-        return DTensor.from_local(
-            gradient.contiguous(), mesh, placements, shape=shape, stride=dense_strides(shape)
-        )
-
-
-def _check_same_mesh(**tensors: Any) -> None:
-    from torch.distributed.tensor import DTensor
-
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        if not isinstance(tensor, DTensor):
-            raise TypeError(f"{name} is a plain tensor; expected a DTensor, as another argument is")
-        if tensor.device_mesh != tensors["x"].device_mesh:
-            raise ValueError(
-                f"{name} is on {tensor.device_mesh}; expected x's {tensors['x'].device_mesh}"
-            )
-
-
-def _placed(tensor: Any, placements: list[Any]) -> Any:
-    # Even a redistribution that changes nothing would all-reduce a partial gradient.
-    if list(tensor.placements) == placements:
-        return tensor
-    return tensor.redistribute(placements=placements)

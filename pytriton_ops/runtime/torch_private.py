@@ -101,6 +101,20 @@ def is_functionalizing() -> bool:
     return dispatch_mode_count() > 0 and _mode_with_key(_FUNCTIONAL) is not None
 
 
+def traced_inputs_behind(tensor: Tensor) -> list[Tensor]:
+    """The inputs of the graph that AOTAutograd is tracing from which this tensor is computed."""
+    stack, behind = [proxy.node for proxy in proxies_of(tensor)], set()
+    while stack:
+        if (node := stack.pop()) not in behind:
+            behind.add(node)
+            stack += node.all_input_nodes
+    tracked = proxies_of(tensor)[0].tracer.tensor_tracker.items()
+    inputs = {
+        slot.proxy.node: each for each, slot in tracked if slot.proxy.node.op == "placeholder"
+    }
+    return [each for node, each in inputs.items() if node in behind]
+
+
 def mark_input_static(tensor: Tensor) -> None:
     """`mark_static_address` from inside traced code, for the input that `tensor` is or views."""
     from torch._dynamo.comptime import comptime
@@ -156,9 +170,36 @@ pass_names_no_inputs = _find("torch:autograd._is_checkpoint_valid")
 current_pass_id = _find("torch:_C._current_graph_task_id")
 current_node = _find("torch:_C._current_autograd_node")
 will_run_node = _find("torch:_C._will_engine_execute_node")
+at_end_of_pass = _find("torch:autograd.Variable._execution_engine.queue_callback")
 innermost_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
+
+
+never_compiled = _find("torch:_disable_dynamo")  # it imports the compiler only at the first call
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Unlike `torch.utils.swap_tensors`, it keeps attributes and allows weak references."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """A DTensor's `to_local`, outside autograd. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of one allocation. Unlike an address, fake tensors have one too."""
+    return local_part(tensor).untyped_storage()._cdata
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from pytriton_ops import RMSNorm
 from tests.nn.running import HIDDEN, norm_launches, randomised
 from tests.norm.inputs import BF16, FP32, MANY_ROWS, normal
-from tests.support.accuracy import assert_accurate, reference
+from tests.support.accuracy import FP32_NOISE, assert_accurate, reference, relative_rms_error
 from tests.support.device import record
 
 
@@ -62,18 +62,21 @@ def test_without_megatrons_flag_there_is_no_placeholder(any_backend):
     assert_holds_the_sum(norm, (x, dy))
 
 
-@pytest.mark.parametrize("second_pass", ["backward", "grad"])
-def test_two_passes_add_once(any_backend, second_pass):
+def test_two_passes_add_once(any_backend):
     norm, (x, dy) = with_ddp_hook(fused_norm(any_backend)), batch()
     y = norm(x)
     (dx,) = torch.autograd.grad(y, x, dy, retain_graph=True)
     assert_accurate(dx, reference(x, norm.weight, dy).dx)
     assert not norm.weight.main_grad.any() and not norm.weight.grad_added_to_main_grad
-    if second_pass == "backward":
-        y.backward(dy, inputs=[norm.weight])
-    else:
-        assert not torch.autograd.grad(y, norm.weight, dy)[0].any()
+    y.backward(dy, inputs=[norm.weight])
     assert_holds_the_sum(norm, (x, dy))
+
+
+def test_autograd_grad_returns_the_gradient_and_leaves_the_buffer(any_backend):
+    norm, (x, dy) = with_ddp_hook(fused_norm(any_backend)), batch()
+    (returned,) = torch.autograd.grad(norm(x), norm.weight, dy)
+    assert_accurate(returned, reference(x, norm.weight, dy).dweight)
+    assert not norm.weight.main_grad.any() and not norm.weight.grad_added_to_main_grad
 
 
 def test_torchs_zero_bubble_passes_add_once(backend):
@@ -116,12 +119,29 @@ def test_the_buffer_is_the_one_at_the_time_of_the_backward():
     assert_holds_the_sum(norm, (x, dy))
 
 
-def test_zero_out_wgrad_lets_other_uses_of_the_weight_count():
+@pytest.mark.parametrize("when", ["same pass", "earlier pass", "later pass", "outer pass"])
+def test_another_use_of_the_weight_counts(when):
     norm, (x, dy) = with_ddp_hook(fused_norm()), batch()
-    norm.weight.zero_out_wgrad = True
-    torch.autograd.backward([norm(x), norm.weight.sum()], [dy, None])
+    penalty = 100 * norm.weight.sum()
+    y = checkpoint(norm, x, use_reentrant=True) if when == "outer pass" else norm(x)
+    passes = {"earlier pass": [[penalty], [y]], "later pass": [[y], [penalty]]}
+    for roots in passes.get(when, [[y, penalty]]):
+        torch.autograd.backward(roots, [dy if root is y else None for root in roots])
     exact = reference(x, norm.weight, dy).dweight
-    assert_accurate(norm.weight.main_grad, type(exact)(exact.value + 1, exact.terms + 1))
+    assert_accurate(norm.weight.main_grad, type(exact)(exact.value + 100, exact.terms + 100))
+
+
+def test_a_gradient_penalty_counts():
+    def penalised(norm):
+        x, dy = batch()
+        y = norm(x)
+        (dx,) = torch.autograd.grad(y, x, dy.float(), create_graph=True)
+        (dx.square().sum() + y.sum()).backward()
+
+    fused = with_ddp_hook(fused_norm("torch").float())
+    plain = fused_norm("torch", fuse_wgrad_accumulation=False).float()
+    penalised(fused), penalised(plain)
+    assert relative_rms_error(fused.weight.main_grad, plain.weight.grad) < FP32_NOISE
 
 
 def test_anomaly_detection_finds_no_nan_in_the_placeholder():

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from pytriton_ops import RMSNorm, replace_rmsnorm
+from pytriton_ops import RMSNorm, finish_exact_weight_grads, replace_rmsnorm
 from tests.nn.running import HIDDEN, norm_launches, randomised
 from tests.norm.inputs import BF16, Worked, assert_equals, normal
 from tests.support.accuracy import assert_accurate, reference
@@ -42,6 +43,48 @@ def test_a_rank_that_gives_a_norm_no_rows():
         for a, b in of_rank:
             assert_equals(a, Worked.dweight)
             assert_equals(b, Worked.dweight, times=0.5)
+
+
+def exact_under_wrappers(rank, world_size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded(model):
+        fully_shard(model, mesh=init_device_mesh("cuda", (world_size,)))
+        model.set_force_sum_reduction_for_comms(True)
+        return model
+
+    class Recomputed(RMSNorm):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    x = torch.ones(4, 8, device="cuda", requires_grad=True)
+    norm = RMSNorm(8, exact_weight_grad=True)
+    in_a_bucket = nn.parallel.DistributedDataParallel(norm, gradient_as_bucket_view=True)
+    in_a_bucket(x).sum().backward()
+    in_a_bucket(x).sum().backward()  # by now DDP has rebuilt its buckets
+    in_a_bucket.zero_grad(set_to_none=False)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        in_a_bucket(x)
+
+    for wrap in nn.parallel.DistributedDataParallel, sharded:
+        for kind in RMSNorm, Recomputed:
+            model = wrap(nn.Sequential(kind(8, 0.0, exact_weight_grad=True)))
+            optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+            (model(x) * torch.nan).sum().backward()
+            with pytest.raises(RuntimeError, match="finish_exact_weight_grads"):
+                optimizer.step()
+            optimizer.zero_grad()
+            for _ in range(3):  # each is reduced, which changes the gradient in place
+                model(x).sum().backward()
+            finish_exact_weight_grads(model, dist.group.WORLD, scale=1 / world_size)
+            optimizer.step()
+            (weight,) = model.parameters()
+            assert set(getattr(weight, "_local_tensor", weight).tolist()) == {1 - 12}
+
+
+def test_an_exact_sum_follows_the_gradient_under_ddp_and_fsdp2():
+    run_ranks(exact_under_wrappers, 2)
 
 
 def replacing_after_sharding(rank, world_size):
@@ -84,6 +127,21 @@ def under_megatrons_ddp(rank, world_size):
             model.finish_grad_sync()
             exact = reference(x, norm.weight, dy).dweight
             assert_accurate(norm.weight.main_grad * world_size, exact)
+
+        model.zero_grad_buffer()
+        norm.eps, ones = 0.0, torch.ones(4, HIDDEN, device="cuda", dtype=BF16)
+        (model(ones).sum() + 100 * norm.weight.sum()).backward()
+        model.finish_grad_sync()
+        assert norm.weight.main_grad.tolist() == [104] * HIDDEN
+
+    norm = RMSNorm(HIDDEN, 0.0, dtype=BF16, exact_weight_grad=True)
+    model = DistributedDataParallel(config, ddp_config, norm)
+    for value in torch.nan, 1.0:  # the first step is abandoned
+        model.zero_grad_buffer()
+        (model(ones) * value).sum().backward()
+        model.finish_grad_sync()
+    finish_exact_weight_grads(norm, [])
+    assert norm.weight.main_grad.tolist() == [4] * HIDDEN
     dist.barrier()
 
 

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 
-from pytriton_ops import RMSNorm, replace_rmsnorm
+from pytriton_ops import GatedRMSNorm, RMSNorm, replace_rmsnorm
 from tests.nn.running import HIDDEN, randomised, run_and_check
 from tests.norm.inputs import BF16, FP32, normal
 from tests.support.accuracy import assert_same_bits
@@ -167,3 +167,42 @@ def test_distributed_checkpoint_of_a_wrapped_model(make, strict):
     wrapped = torch.compile(nn.Sequential(target), backend="eager")
     set_model_state_dict(wrapped, state, options=StateDictOptions(strict=strict))
     assert_same_bits(target.weight, source.weight)
+
+
+@pytest.mark.parametrize("first", ["forward", "compiled forward", "reset_parameters"])
+@pytest.mark.parametrize("kind", [RMSNorm, GatedRMSNorm])
+def test_an_optimizer_that_was_given_a_meta_weight_trains_it(kind, first):
+    norm, x = kind(8, 0.0, device="meta"), torch.ones(4, 8, device="cuda")
+    optimizer = torch.optim.SGD(norm.parameters(), lr=0.5)
+    inputs, factor = ((x,), 1) if kind is RMSNorm else ((x, 100 * x), 100)
+    norm(*[each.to("meta") for each in inputs])
+    if first == "reset_parameters":
+        norm.reset_parameters()
+    run = torch.compile(norm, backend="aot_eager") if first == "compiled forward" else norm
+    (run(*inputs).sum() / factor).backward()
+    optimizer.step()
+    assert norm.weight.tolist() == pytest.approx([1 - 2] * 8, rel=2.0**-20)
+
+
+def test_a_zero_centred_norm_in_a_transformers_model(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            for name in config.norms:
+                self.add_module(name, RMSNorm(8, 0.0, zero_centered_gamma=True, extra_state=False))
+            self.post_init()
+
+    def results(model):
+        return [
+            norm(torch.ones(8, device=norm.weight.device))[0].item() for norm in model.children()
+        ]
+
+    model = Model(transformers.PretrainedConfig(norms=["stored"]))
+    assert results(model) == [1]
+    nn.init.ones_(model.stored.weight)
+    model.save_pretrained(tmp_path)
+    assert results(Model.from_pretrained(tmp_path, norms=["stored", "missing"])) == [2, 1]

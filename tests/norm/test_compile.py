@@ -1,10 +1,12 @@
 """torch.compile with Inductor, and the registered operators."""
 
+import math
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from pytriton_ops import add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
+from pytriton_ops import __version__, add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
 from pytriton_ops.norm.problem import Options
 from tests.norm.inputs import BF16, FP32, MANY_ROWS, Worked, assert_equals, normal, random_inputs
 from tests.support.accuracy import assert_same_bits
@@ -93,6 +95,21 @@ def test_the_functions_outside_autograd(backend):
     dx, dweight = both(*Worked.inputs())
     assert_equals(dx, Worked.dx, plus=1)
     assert_equals(dweight, Worked.dweight)
+
+
+@pytest.mark.parametrize("bad", [-0.5, math.inf])
+def test_an_eps_that_changes_to_a_bad_one_gives_nan(bad):
+    norm, x = torch.compile(rms_norm, fullgraph=True, backend="aot_eager"), torch.ones(4, 8).cuda()
+    for eps in (0.1, 0.2):
+        assert norm(x, None, eps).isfinite().all()
+    assert norm(x, None, bad).isnan().all()
+
+
+def test_torchs_cache_is_keyed_on_our_version():
+    from torch._inductor.codecache import FxGraphHashDetails
+
+    graph = torch.fx.symbolic_trace(lambda x: x)
+    assert f"pytriton_ops {__version__}" in FxGraphHashDetails(graph, [], {}, []).cache_key_tag
 
 
 def test_bad_input_is_still_named():

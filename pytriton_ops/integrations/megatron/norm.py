@@ -48,11 +48,7 @@ class MegatronRMSNorm(RMSNorm):
             dtype=config.params_dtype,
             returns_residual=has_residual and config.fused_residual_rmsnorm,
             extra_state=extra_state,
-            # A replayed graph cannot say that it added to main_grad. Megatron sees to that only
-            # where its own linear layers need it.
-            fuse_wgrad_accumulation=(
-                config.gradient_accumulation_fusion or config.cuda_graph_impl == "none"
-            ),
+            fuse_wgrad_accumulation=True,
             exact_weight_grad=exact_weight_grad,
             backend=backend,
         )

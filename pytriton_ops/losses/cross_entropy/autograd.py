@@ -12,18 +12,11 @@ from pytriton_ops.losses.cross_entropy.problem import (
     LinearBackwardProblem,
     LinearForwardProblem,
 )
-from pytriton_ops.norm.gradient_sink import GradientSink, Into
 from pytriton_ops.runtime import backward_pass
-from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL, keep_by_reference
+from pytriton_ops.runtime.delivery import Delivery, split_destination
+from pytriton_ops.runtime.gradient_sink import Into
+from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL
 from pytriton_ops.runtime.operator import Operator, Results
-
-
-class _BackwardInto(Operator):
-    def on_real_tensors(self, *arguments: Any) -> Results:
-        """A compiled backward runs whole, even in a pass that does not want the weight."""
-        _loss_grad, _statistics, _hidden, weight, *_ = arguments
-        return self.run(*arguments[:-1], not backward_pass.compiled_pass_skips(weight))
-
 
 forward = Operator(
     "cross_entropy_forward",
@@ -55,12 +48,13 @@ _LINEAR_BACKWARD: dict[str, Any] = {
 linear_backward = Operator(
     "linear_cross_entropy_backward", without=["weight_grad_into"], **_LINEAR_BACKWARD
 )
-linear_backward_into = _BackwardInto(
+linear_backward_into = Operator(
     "linear_cross_entropy_backward_into",
     mutates={"weight_grad_into": "Tensor(a!)"},
     tags=[RUNS_ON_EVERY_CALL],
     **_LINEAR_BACKWARD,
 )
+_linear_backward_to_sink = Delivery(linear_backward, linear_backward_into, "wants_weight")
 
 
 @forward.derivative
@@ -81,9 +75,8 @@ class LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, into: Into, *arguments: Any) -> Results:
-        recorded = into if isinstance(into, Tensor) and not keep_by_reference(into) else None
+        recorded, ctx.into = split_destination(into)
         results = linear_forward(hidden, weight, recorded, *arguments)
-        ctx.into = into
         return _saving(ctx, results, [hidden, weight], *arguments)
 
     @staticmethod
@@ -114,16 +107,10 @@ def _linear_gradients(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, Tenso
         edges = zip(wanted, ctx.next_functions, strict=False)
         wanted = [is_needed and backward_pass.wants(node) for is_needed, (node, _) in edges]
     wants_hidden, wants_weight = wanted
-    statistics, hidden, weight, *rest = _saved(ctx)
-    first = loss_grad, statistics, hidden, weight
-
-    into = ctx.into if wants_weight else None
-    buffer = into.destination() if isinstance(into, GradientSink) else into
-    if buffer is None:
-        hidden_grad, weight_grad = linear_backward(*first, *rest, *wanted)
+    arguments = loss_grad, *_saved(ctx), *wanted
+    if ctx.into is None or not wants_weight:
+        hidden_grad, weight_grad = linear_backward(*arguments)
     else:
-        hidden_grad, _ = linear_backward_into(*first, buffer, *rest, *wanted)
-        weight_grad = into.placeholder() if isinstance(into, GradientSink) else None
-        if weight_grad is None and not backward_pass.wants_everything():
-            weight_grad = torch.zeros_like(weight)  # autograd.grad fails on None
+        edge = ctx.next_functions[1][0]
+        hidden_grad, weight_grad = _linear_backward_to_sink(arguments, ctx.into, edge)
     return hidden_grad if wants_hidden else None, weight_grad if wants_weight else None

@@ -11,12 +11,12 @@ from pytriton_ops.losses.cross_entropy import autograd
 from pytriton_ops.losses.cross_entropy.problem import Merging, Options
 from pytriton_ops.losses.indices import check_indices
 from pytriton_ops.norm.exact.exact_sum import ExactSum
-from pytriton_ops.norm.gradient_sink import GradientSink, check_into
 from pytriton_ops.runtime import watchers
 from pytriton_ops.runtime.autocast import is_autocast_on
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_integer, check_is_local, check_number, refuse_type
 from pytriton_ops.runtime.dtensors import has_dtensor
+from pytriton_ops.runtime.gradient_sink import GradientSink, check_into
 from pytriton_ops.runtime.groups import check_group, name_of
 from pytriton_ops.runtime.live_tensors import pin_address
 from pytriton_ops.runtime.problem import arithmetic_dtype

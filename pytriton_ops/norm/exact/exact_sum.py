@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pytriton_ops.norm.exact import digits
-from pytriton_ops.norm.gradient_sink import GradientSink
 from pytriton_ops.norm.problem import EXACT_DTYPE
+from pytriton_ops.runtime.gradient_sink import GradientSink
 
 
 class ExactSum(GradientSink):

@@ -39,6 +39,21 @@ def test_first_and_second_derivatives_match_finite_differences(gate_first, activ
     assert torch.autograd.gradcheck(norm, leaves) and torch.autograd.gradgradcheck(norm, leaves)
 
 
+@pytest.mark.parametrize("place", ["x", "gate", "weight"])
+@pytest.mark.filterwarnings("ignore:pytriton_ops uses its 'torch' backend")
+def test_one_input_in_float64_takes_plain_operators(place):
+    *inputs, dy = FORMS["gate last"].inputs(9)
+    options = FORMS["gate last"].options
+    named = zip(("x", "gate", "weight"), inputs, strict=True)
+    leaves = leaves_of(*[each.double() if name == place else each for name, each in named])
+    with pytest.raises(ValueError, match="but not float64"):
+        gated_rms_norm(*leaves, backend="cuda", **options)
+    y = gated_rms_norm(*leaves, out_dtype=dy.dtype, **options)
+    expected = reference(*inputs, dy, **options)
+    assert_accurate(y, expected["y"])
+    assert_accurate(torch.autograd.grad(y, leaves[1], dy)[0].to(dy.dtype), expected["dgate"])
+
+
 def test_jagged_inputs():
     values, gates = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(0))
     offsets = torch.tensor([0, 2, 5])
