@@ -1,4 +1,4 @@
-"""The dimensions of real models, as torchtitan's and transformers' configurations give them."""
+"""The dimensions of real models, as their published configurations give them."""
 
 from typing import NamedTuple, get_args
 
