@@ -94,14 +94,13 @@ class FusedCrossEntropy:
             elif settings["allreduce_dgrad"]:
                 input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
             fuses = settings["gradient_accumulation_fusion"]
-            into = fused_destination(weight, is_tied) if fuses else None
+            into = fused_destination(weight) if fuses else None
             options = self._options(group, return_argmax)
             found = linear_cross_entropy(input, weight, labels.T, weight_grad_into=into, **options)
             losses, *argmax = found if return_argmax else (found,)
             predictions.extend(argmax)
             return losses
 
-        is_tied = weight is not None
         predictions: list[Tensor] = []
         layer._forward_impl = loss
         try:

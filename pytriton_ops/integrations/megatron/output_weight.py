@@ -14,15 +14,14 @@ from torch import Tensor
 from pytriton_ops.nn.main_grad import main_grad_of
 
 
-def fused_destination(weight: Any, is_tied: bool) -> Any:
+def fused_destination(weight: Any) -> Any:
     """What `weight_grad_into` takes. With None, the ordinary gradient is sure to be kept."""
-    into = main_grad_of(weight)
-    if weight.requires_grad and (into is None or is_tied):
-        weight.zero_out_wgrad = True  # Megatron's DDP then adds it, whatever the flag says
-        if hasattr(weight, "get_main_grad") and not hasattr(weight, "_keeps_ordinary_grad"):
+    if weight.requires_grad and hasattr(weight, "get_main_grad"):  # under Megatron-FSDP
+        weight.zero_out_wgrad = True  # so that its layer's placeholder adds nothing to ours
+        if not hasattr(weight, "_keeps_ordinary_grad"):
             weight.register_hook(partial(_add_before_fsdp_drops_it, weakref.ref(weight)))
             weight._keeps_ordinary_grad = True
-    return into
+    return main_grad_of(weight)
 
 
 def _add_before_fsdp_drops_it(reference: Any, grad: Tensor) -> Tensor | None:
