@@ -67,7 +67,9 @@ REFUSALS = {
     r"total_num_tokens has shape \(2,\)": lambda: balance(total_num_tokens=longs(2)),
     r"labels has shape \(4,\)": lambda: targets(labels=longs(4)),
     r"loss_mask has shape \(4, 2\)": lambda: targets(loss_mask=zeros(4, 2)),
-    r"loss_mask\[0, 0\] is 0.5": lambda: targets(loss_mask=zeros(2, 4) + 0.5, check=True),
+    r"loss_mask\[0, 0\] is 0.5": lambda: targets(
+        loss_mask=zeros(2, 4) + 0.5, weighted=False, check=True
+    ),
     "depth is 0": lambda: targets(depth=0),
     "cp_layout is 'striped'": lambda: targets(cp_layout="striped"),
     r"cu_seqlens has shape \(1,\)": lambda: targets(cu_seqlens=longs(1)),

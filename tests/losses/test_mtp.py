@@ -19,7 +19,8 @@ def batch(rows, length):
 
 def compare_targets(labels, mask, depth, boundaries, backend, boundary_dtype=torch.int32):
     cu_seqlens = boundaries and torch.tensor(boundaries, dtype=boundary_dtype, device="cuda")
-    targets = mtp_targets(labels, mask, depth, cu_seqlens=cu_seqlens, check=True, backend=backend)
+    options = {"cu_seqlens": cu_seqlens, "weighted": False, "check": True, "backend": backend}
+    targets = mtp_targets(labels, mask, depth, **options)
     expected_labels, expected_mask = reference.targets(labels, mask, depth, boundaries)
     assert (targets.labels.dtype, targets.mask.dtype) == (labels.dtype, torch.bool)
     assert torch.equal(targets.labels.cpu(), expected_labels)
@@ -129,7 +130,7 @@ def test_a_mask_of_weights(any_backend, length, dtype, per_token):
     """In the short rows, the weights of the last depth add up to less than 1."""
     labels, is_valid = batch(2, length)
     weights = (random_logits(2, length).detach().sigmoid() / 2 * is_valid).to(dtype)
-    targets = mtp_targets(labels, weights, 2, weighted=True, check=True, backend=any_backend)
+    targets = mtp_targets(labels, weights, 2, check=True, backend=any_backend)
     expected_labels, mask = reference.targets(labels, weights, 2, weighted=True)
     assert torch.equal(targets.labels.cpu(), expected_labels)
     assert torch.equal(targets.mask.cpu(), mask)
@@ -138,7 +139,7 @@ def test_a_mask_of_weights(any_backend, length, dtype, per_token):
     exact = random_logits(2, 2, length, device="cpu").detach().abs().double().requires_grad_()
     losses = exact.detach().float().masked_fill(mask == 0, math.nan).cuda().requires_grad_()
     loss, per_depth = mtp_loss(losses, targets, 0.3, per_token=per_token, backend=any_backend)
-    means = (exact * mask).sum((1, 2)) / mask.double().sum((1, 2)).clamp(min=1)
+    means = (exact * mask).sum((1, 2)) / mask.double().sum((1, 2))
     expected = 0.3 * means.mean() * (wide(weights).sum() if per_token else 1)
     for total in loss, expected:
         total.backward()
@@ -147,13 +148,34 @@ def test_a_mask_of_weights(any_backend, length, dtype, per_token):
     assert_close(losses.grad, exact.grad)
 
 
-def test_weights_are_an_option():
+@pytest.mark.parametrize(
+    ("weights", "losses", "expected", "gradient"),
+    [
+        ([1, 1, 0.25], [1, 6, 0], 2.0, [0.8, 0.2, 0]),
+        ([1, 1, 4], [1, 6, 0], 5.0, [0.2, 0.8, 0]),
+        ([0.01] * 3, [1, 1, 1], 1.0, [0.5, 0.5, 0]),
+        ([1e-30] * 3, [1, 3, 1], 2.0, [0.5, 0.5, 0]),
+        ([0.5, 0, 0], [1, 1, 1], 0.0, [0, 0, 0]),
+    ],
+)
+def test_numbers_in_a_mask_give_a_weighted_mean(any_backend, weights, losses, expected, gradient):
+    weights = torch.tensor([weights], device="cuda")
+    losses = torch.tensor([[losses]], dtype=torch.float32, device="cuda", requires_grad=True)
+    targets = mtp_targets(batch(1, 3)[0], weights, 1, backend=any_backend)
+    loss = mtp_loss(losses, targets, 1.0, backend=any_backend).loss
+    loss.backward()
+    assert_close(loss, expected)
+    assert_close(losses.grad, [[gradient]])
+
+
+def test_a_mask_read_as_flags_and_the_checks_of_its_values():
     labels, weights = batch(1, 4)[0], torch.tensor([[1, 0.5, 0, 2]], device="cuda")
-    assert mtp_targets(labels, weights, 1).mask.tolist() == [[[True, False, True, False]]]
-    with pytest.raises(ValueError, match=r"loss_mask\[0, 1\] is 0.5 .* or else weighted=True"):
-        mtp_targets(labels, weights, 1, check=True)
+    flags = mtp_targets(labels, weights, 1, weighted=False).mask
+    assert flags.tolist() == [[[True, False, True, False]]]
+    with pytest.raises(ValueError, match=r"loss_mask\[0, 1\] is 0.5 .* since weighted=False"):
+        mtp_targets(labels, weights, 1, weighted=False, check=True)
     with pytest.raises(ValueError, match=r"loss_mask\[0, 2\] is -0.5; expected a finite weight"):
-        mtp_targets(labels, weights - 0.5, 1, weighted=True, check=True)
+        mtp_targets(labels, weights - 0.5, 1, check=True)
 
 
 @pytest.mark.parametrize("length", [8, 0])
@@ -172,18 +194,19 @@ def test_ignored_labels_do_not_count(any_backend):
     def mask_for(loss_mask, **options):
         return mtp_targets(labels, loss_mask, 1, backend=any_backend, **options).mask.flatten()
 
-    assert mask_for(None).tolist() == [1, 1, 1, 1, 0]
-    assert mask_for(None, ignore_index=-100).tolist() == [0, 0, 1, 1, 0]
+    assert mask_for(None, ignore_index=None).tolist() == [1, 1, 1, 1, 0]
+    assert mask_for(None).tolist() == [0, 0, 1, 1, 0]
+    assert mtp_targets(labels, None, 1, backend=any_backend).counts.tolist() == [2]
     weights = torch.tensor([[1, 1, 1, 0.5, 0]], device="cuda")
-    assert mask_for(weights, ignore_index=-100).tolist() == [0, 0, 1, 0, 0]
-    assert mask_for(weights, ignore_index=-100, weighted=True).tolist() == [0, 0, 0.5, 0, 0]
+    assert mask_for(weights, weighted=False).tolist() == [0, 0, 1, 0, 0]
+    assert mask_for(weights).tolist() == [0, 0, 0.5, 0, 0]
 
 
 def test_hugging_faces_unshifted_labels_as_the_docs_pass_them(backend):
     labels = torch.tensor([[-100, -100, 3, 1, 4, 1, 5, -100]], device="cuda")
     logits = random_logits(3, 1, 8, 6)  # of the main model, and of two depths
     shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
-    targets = mtp_targets(shifted, None, 2, ignore_index=-100, backend=backend)
+    targets = mtp_targets(shifted, None, 2, backend=backend)
     losses = cross_entropy(logits[1:], targets.labels, backend=backend)
     per_depth = mtp_loss(losses, targets, backend=backend).per_depth
     expected = [

@@ -61,8 +61,9 @@ def test_balance_launches(backend):
 
 def test_mtp_launches(backend):
     labels, cu_seqlens = random_integers(9, 1, 50), torch.tensor([0, 9, 20, 50], device="cuda")
+    mask = labels != 0
     with record() as work:
-        targets = ops.mtp_targets(labels, labels, 10, cu_seqlens=cu_seqlens, backend=backend)
+        targets = ops.mtp_targets(labels, mask, 10, cu_seqlens=cu_seqlens, backend=backend)
     assert (work.kernel_names, work.torch_ops) == (["mtp_pack", "mtp_shift"], [])
 
     losses = [random_logits(1, 50) for _ in range(10)]

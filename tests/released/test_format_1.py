@@ -16,6 +16,11 @@ from tests.support.device import record
 STORED = Path(__file__).parent / "format_1"
 LATEST = STORED / "354652e"
 LIBRARIES = {"hugging_face": "transformers", "torchtitan": "torchtitan"}
+# Defaults that were changed on purpose, as (stored, current). The changelog has the upgrade steps.
+CHANGED_DEFAULTS = {
+    ("pytriton_ops", "mtp_targets", "ignore_index"): ("None", "-100"),
+    ("pytriton_ops", "mtp_targets", "weighted"): ("False", "None"),
+}
 
 
 def each_file(pattern):
@@ -133,6 +138,10 @@ def test_a_signature_only_gains_optional_parameters(line):
     for part in name.split("."):
         subject = getattr(subject, part)
     before, now = json.loads(stored), subjects.signature_of(subject)
+    for parameter in before:
+        if change := CHANGED_DEFAULTS.get((package, name, parameter[0])):
+            assert parameter[2] == change[0]
+            parameter[2] = change[1]
     positional = [each for each in before if each[1].startswith("POSITIONAL")]
     assert now[: len(positional)] == positional
     assert [each for each in before if each not in now] == []

@@ -8,8 +8,9 @@
 DEVICE bool is_malformed(i64 count) { return count < 0; }
 DEVICE bool is_malformed(float count) { return isnan(count); }
 
+// With a count of 0 there is nothing to divide.
 DEVICE float divisor_of(Count count) {
-  return is_malformed(count) ? not_a_number() : fmaxf(to_float(count), 1.0f);
+  return is_malformed(count) ? not_a_number() : count == 0 ? 1.0f : to_float(count);
 }
 
 // A masked token counts for nothing, even if its value is NaN.

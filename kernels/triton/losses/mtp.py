@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from ..common.numbers import at_least_one
-
 
 @triton.jit
 def is_malformed(count: tl.tensor) -> tl.tensor:
@@ -14,7 +12,9 @@ def is_malformed(count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divisor_of(count: tl.tensor) -> tl.tensor:
-    return tl.where(is_malformed(count), float("nan"), at_least_one(count))
+    """With a count of 0 there is nothing to divide."""
+    divisor = tl.where(count == 0, 1.0, count.to(tl.float32))
+    return tl.where(is_malformed(count), float("nan"), divisor)
 
 
 @triton.jit

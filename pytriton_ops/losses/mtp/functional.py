@@ -29,10 +29,10 @@ def mtp_loss(
 ) -> MtpLoss:
     """The mean over depths of each depth's mean loss, times `factor`.
 
-        per_depth[d] = sum(token_losses[d] * targets.mask[d]) / max(targets.counts[d], 1)
+        per_depth[d] = sum(token_losses[d] * targets.mask[d]) / targets.counts[d]
         loss         = factor / depth * sum_d per_depth[d]
 
-    Both are float32, or float64 for float64 input.
+    A depth whose count is 0 gives 0. Both results are float32, or float64 for float64 input.
 
     Args:
         token_losses: [depth, b, s], or one [b, s] tensor per depth. Masked ones may be NaN.

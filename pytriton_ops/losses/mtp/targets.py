@@ -34,8 +34,8 @@ def mtp_targets(
     cu_seqlens: Tensor | None = None,
     cp_group: dist.ProcessGroup | None = None,
     cp_layout: CpLayout | None = None,
-    ignore_index: int | None = None,
-    weighted: bool = False,
+    ignore_index: int | None = -100,
+    weighted: bool | None = None,
     check: bool = False,
     backend: Backend | None = None,
 ) -> MtpTargets:
@@ -46,17 +46,20 @@ def mtp_targets(
 
     Args:
         labels: [b, s], int32 or int64: this rank's part of the main loss's labels.
-        loss_mask: [b, s], of any dtype; nonzero where a label counts. None counts them all.
+        loss_mask: [b, s]: booleans that say which labels count or, as in Megatron, numbers that are
+            their weights. None counts them all.
         depth: How many further tokens are predicted.
         cu_seqlens: The global, padded boundaries of the documents in each row, from 0 to s times
             the group's size. Without it, a row is one document.
         cp_group: The context-parallel group. Its ranks pass the same shapes and boundaries.
         cp_layout: "zigzag" or "contiguous"; required with a group.
-        ignore_index: Labels of this value do not count, whatever the mask says.
-        weighted: The mask holds each token's weight. Otherwise any nonzero value counts as 1.
-        check: Synchronise, and raise if `cu_seqlens` is malformed or the mask holds anything but
-            0 and 1, or a weight that is negative or not finite. Without it, malformed boundaries
-            give counts of -1 (with weights, NaN) and a NaN `mtp_loss`.
+        ignore_index: Labels of this value do not count, whatever the mask says. With None,
+            no value is special.
+        weighted: Whether the mask holds weights, if its dtype is not to decide. With False, any
+            nonzero value counts as 1.
+        check: Synchronise, and raise if `cu_seqlens` is malformed or a weight is negative or not
+            finite; with `weighted=False`, if the mask holds anything but 0 and 1. Without it,
+            malformed boundaries give counts of -1 (with weights, NaN) and a NaN `mtp_loss`.
         backend: "cuda", "triton" or "torch"; by default the best that serves.
     """
     check_is_tensor("labels", labels)
@@ -68,6 +71,8 @@ def mtp_targets(
     if loss_mask is None:
         loss_mask = torch.ones((), dtype=torch.bool, device=labels.device).expand(labels.shape)
     check_is_tensor("loss_mask", loss_mask)
+    if weighted is None:
+        weighted = loss_mask.dtype != torch.bool
     if check:
         _check_values(loss_mask, weighted)
 
@@ -92,6 +97,6 @@ def _check_values(loss_mask: Tensor, weighted: bool) -> None:
     if weighted:
         wrong, expected = (loss_mask < 0) | ~loss_mask.isfinite(), "a finite weight of 0 or more"
     else:
-        wrong, expected = loss_mask != loss_mask.bool(), "0 or 1, or else weighted=True"
+        wrong, expected = loss_mask != loss_mask.bool(), "0 or 1, since weighted=False"
     if found := describe_first("loss_mask", loss_mask, wrong):
         raise ValueError(f"{found}; expected {expected}")

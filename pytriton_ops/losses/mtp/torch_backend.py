@@ -96,7 +96,7 @@ def _zigzag_places(position: Tensor, start: Tensor, end: Tensor, sharding: Shard
 
 
 def _divisors(counts: Tensor, dtype: torch.dtype) -> Tensor:
-    return counts.clamp(min=1).to(dtype).masked_fill(_is_poisoned(counts), torch.nan)
+    return counts.masked_fill(counts == 0, 1).to(dtype).masked_fill(_is_poisoned(counts), torch.nan)
 
 
 def _is_poisoned(counts: Tensor) -> Tensor:
