@@ -202,6 +202,19 @@ def storage_id(tensor: Tensor) -> int:
     return local_part(tensor).untyped_storage()._cdata
 
 
+def exempt_from_compiled_recompute(result: Tensor) -> None:
+    """While both passes are traced: has the forward save this result, and its operator's others."""
+    if (
+        not is_functionalizing()
+        or _find("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is None
+    ):
+        return
+    for proxy in proxies_of(result):
+        (operator,) = proxy.node.all_input_nodes
+        for node in (operator, *operator.users):  # what it wrote in place is among these
+            node.meta["recompute"] = _find("torch.utils.checkpoint:CheckpointPolicy").MUST_SAVE
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return any(getattr(module, kind, True) for kind in kinds)

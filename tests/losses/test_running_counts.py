@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -51,21 +53,67 @@ def test_a_recomputed_forward_counts_once_and_an_evaluation_never(any_backend, r
     assert_close(logits.grad, reference.AAAB_AUX_GRAD)
 
 
-@pytest.mark.parametrize("recompute", RECOMPUTE)
-def test_each_gradient_uses_the_counts_of_its_own_time_in_a_pipeline(any_backend, recompute):
-    router = Router(60, 4, any_backend)
-    microbatches = [random_logits(rows, 60, seed=rows) for rows in (30, 7, 18)]
-    losses = [RECOMPUTE[recompute](router, logits) for logits in microbatches]
+def check_pipeline(step, router, order=(1, 2, 0), repeats=1):
+    """Three forwards of `twice(router)`, and then their backwards."""
+    microbatches = [random_logits(2, 12, 8, seed=seed) for seed in range(3)]
+    losses = [step(logits) for logits in microbatches]
+    for index in order:
+        for _ in range(repeats):
+            losses[index].backward(retain_graph=repeats > 1)
 
     earlier = 0
     for logits, loss in zip(microbatches, losses, strict=True):
-        loss.backward()
-        expected = reference.router(logits, 4, aux_coeff=1.0, earlier_counts=earlier)
-        assert_close(logits.grad, expected.aux_grad)
-        if recompute != "reentrant":  # whose first passes all run before anything is counted
-            assert_close(loss, expected.aux)
-        earlier = earlier + expected.counts
+        first = reference.router(logits[0], 2, aux_coeff=1.0, earlier_counts=earlier)
+        earlier = earlier + first.counts
+        second = reference.router(logits[1], 2, aux_coeff=1.0, earlier_counts=earlier)
+        earlier = earlier + second.counts
+        assert_close(loss, first.aux * second.aux)
+        gradients = [first.aux_grad * second.aux, second.aux_grad * first.aux]
+        assert_close(logits.grad, repeats * torch.stack(gradients))
     assert torch.equal(router.counts.cpu(), earlier)
+
+
+def twice(router):
+    """The product's gradient needs the recomputed values of both losses."""
+    return lambda logits: router(logits[0]) * router(logits[1])
+
+
+@pytest.mark.parametrize(("order", "repeats"), [((0, 1, 2), 1), ((2, 1, 0), 1), ((1, 2, 0), 2)])
+@pytest.mark.parametrize("recompute", RECOMPUTE)
+def test_several_forwards_and_any_order_of_backwards(any_backend, recompute, order, repeats):
+    router = Router(8, 2, any_backend)
+    check_pipeline(partial(RECOMPUTE[recompute], twice(router)), router, order, repeats)
+
+
+@pytest.mark.parametrize("recompute", ["reentrant", "non-reentrant"])
+def test_a_checkpointed_evaluation_adds_nothing(recompute):
+    router = Router(2, 1, "cuda")
+    with torch.no_grad():
+        RECOMPUTE[recompute](router, tokens(A, B))
+    assert router.counts.tolist() == [0, 0]
+
+
+def test_a_call_that_only_the_recompute_makes_adds_once():
+    """As Megatron's router, which computes no loss without gradients."""
+    router, logits = Router(2, 1, "cuda"), tokens(A, A, A, B)
+    loss = RECOMPUTE["reentrant"](
+        lambda x: router(x) if torch.is_grad_enabled() else x.sum(), logits
+    )
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    assert router.counts.tolist() == [3, 1]
+    assert_close(logits.grad / 2, reference.AAAB_AUX_GRAD)
+
+
+def test_a_recompute_that_differs_from_its_first_pass_is_refused():
+    router = Router(2, 1, "cuda")
+    blocks = {
+        "more calls": lambda x: router(x) + (router(x) if torch.is_grad_enabled() else 0),
+        "under no_grad": lambda x: x.sum() + torch.no_grad()(router)(x),
+    }
+    for message, block in blocks.items():
+        with pytest.raises(RuntimeError, match=f"running_counts .*{message}.*use_reentrant=False"):
+            RECOMPUTE["reentrant"](block, tokens(A, B)).backward()
 
 
 def offloaded(function, x):
@@ -77,37 +125,22 @@ def offloaded(function, x):
 @pytest.mark.parametrize("outer", ["reentrant", "non-reentrant"])
 def test_nested_recomputes_count_once(outer, inner):
     router, nest = Router(8, 2, "cuda"), {**RECOMPUTE, "offloaded": offloaded}[inner]
-
-    def block(x):  # what follows the router makes the outer recompute run all of it
-        return (nest(router, x * 2) + x.sum() * 0).exp().log()
-
-    earlier = 0
-    for seed in range(2):
-        logits = random_logits(12, 8, seed=seed)
-        RECOMPUTE[outer](block, logits).backward()
-        expected = reference.router(logits * 2, 2, aux_coeff=1.0, earlier_counts=earlier)
-        assert_close(logits.grad / 2, expected.aux_grad)
-        earlier = earlier + expected.counts
-    assert torch.equal(router.counts.cpu(), earlier) and earlier.sum() == 48
+    check_pipeline(partial(RECOMPUTE[outer], twice(partial(nest, router))), router, repeats=2)
 
 
 @pytest.mark.parametrize("compiled", ["inside", "outside"])
-@pytest.mark.parametrize("recompute", RECOMPUTE)
-def test_compiled_and_recomputed(recompute, compiled):
+@pytest.mark.parametrize(
+    ("recompute", "compiler"),
+    [*[(each, "aot_eager") for each in RECOMPUTE], ("non-reentrant", "inductor")],
+)
+def test_compiled_and_recomputed(recompute, compiler, compiled):
     torch.compiler.reset()
-    router = Router(60, 4, "cuda")
-    options = {"fullgraph": True, "backend": "aot_eager", "dynamic": False}
-    inner = torch.compile(router, **options) if compiled == "inside" else router
+    router = Router(8, 2, "cuda")
+    options = {"fullgraph": True, "backend": compiler, "dynamic": False}
+    block = twice(router)
+    block = torch.compile(block, **options) if compiled == "inside" else block
 
     def step(logits):
-        return RECOMPUTE[recompute](inner, logits)
+        return RECOMPUTE[recompute](block, logits)
 
-    step = torch.compile(step, **options) if compiled == "outside" else step
-    earlier = 0
-    for seed in range(2):
-        logits = random_logits(30, 60, seed=seed)
-        step(logits).backward()
-        expected = reference.router(logits, 4, aux_coeff=1.0, earlier_counts=earlier)
-        assert_close(logits.grad, expected.aux_grad)
-        earlier = earlier + expected.counts
-    assert torch.equal(router.counts.cpu(), earlier)
+    check_pipeline(torch.compile(step, **options) if compiled == "outside" else step, router)

@@ -92,8 +92,8 @@ DEVICE bool arrives_last(int* ticket) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     router_finish(const Count* count_parts, i64 count_part_count, const float* score_sums,
                   const float* square_sums, i64 parts, float* shares, int* ticket, i64* running,
-                  i64 running_lacks_this_batch, i64 update_running, i64 topk, float aux_coeff,
-                  float z_coeff, float* aux, float* z, i64* counts, float* weights) {
+                  i64 update_running, i64 topk, float aux_coeff, float z_coeff, float* aux,
+                  float* z, i64* counts, float* weights) {
   wait_for_previous_kernel();
   const int expert = blockIdx.x * kWarpSize + threadIdx.x % kWarpSize;
   const bool is_expert = expert < kExperts;
@@ -112,9 +112,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x >= kWarpSize) return;
 
   // The load is what the loss balances: this batch's counts, and those of earlier microbatches.
-  const i64 this_batch = has_running ? running_lacks_this_batch : 1;
-  const i64 load = this_batch * count + own_running;
-  const i64 total_load = this_batch * topk * tokens + total_running;
+  const i64 load = count + own_running;
+  const i64 total_load = topk * tokens + total_running;
   const float per_load = aux_coeff / at_least_one(tokens) / at_least_one(total_load);
   if (is_expert) {
     counts[expert] = count;

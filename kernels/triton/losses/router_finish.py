@@ -39,7 +39,6 @@ def router_finish(
     shares: tl.tensor,
     ticket: tl.tensor,
     running: "tl.tensor | None",
-    running_lacks_this_batch: tl.tensor,
     update_running: tl.tensor,
     topk: tl.tensor,
     aux_coeff: tl.tensor,
@@ -63,8 +62,7 @@ def router_finish(
     # The load is what the loss balances: this batch's counts, and those of earlier microbatches.
     load, total_load = count, topk * tokens
     if running is not None:
-        load = load * running_lacks_this_batch + tl.load(running + expert, is_expert, other=0)
-        total_load *= running_lacks_this_batch
+        load += tl.load(running + expert, is_expert, other=0)
         total_load += sum_of(running, EXPERTS, 1, tl.int64, THREADS)
 
     per_load = aux_coeff / at_least_one(tokens) / at_least_one(total_load)

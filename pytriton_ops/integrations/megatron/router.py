@@ -11,7 +11,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from pytriton_ops.losses import RouterLosses, router_losses
-from pytriton_ops.losses.router.running_counts import in_non_reentrant_recompute
+from pytriton_ops.losses.router.checkpoints import in_non_reentrant_recompute
 from pytriton_ops.runtime.backends import Backend, check_backend_name
 
 _METRIC_NAMES = {

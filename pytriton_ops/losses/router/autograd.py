@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pytriton_ops.losses.router import plan, torch_backend
 from pytriton_ops.losses.router.problem import BackwardProblem, ForwardProblem
+from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL
 from pytriton_ops.runtime.operator import Operator, Results
 
@@ -38,10 +39,11 @@ class _RouterLosses(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Results:
         logits, valid, sequence_ids, running_counts, *settings = arguments[:8]
         *_, weights = results = forward_for(running_counts)(*arguments)
+        if running_counts is not None:
+            torch_private.exempt_from_compiled_recompute(weights)
         ctx.save_for_backward(logits, valid, sequence_ids)
         ctx.mark_non_differentiable(weights)
         ctx.set_materialize_grads(False)
-        # Out of checkpointing's reach: by the time of a recompute, the running counts have moved.
         ctx.kept = weights, settings
         return results
 

@@ -60,7 +60,7 @@ def router_losses(
             the ranks' losses add up to the whole.
         running_counts: int64 [E], zeroed by the caller at each step. This call's counts are added
             to it, and its shares take the place of count[e] / (topk * T). A forward without
-            gradients leaves it unchanged, and a checkpointed one adds once.
+            gradients leaves it unchanged, and checkpointing changes nothing.
         check: Synchronise, and raise if a valid token's id is out of range. Without it such an
             id makes the losses and their gradients NaN.
         backend: "cuda", "triton" or "torch"; by default the best that serves.

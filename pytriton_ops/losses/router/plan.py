@@ -118,12 +118,13 @@ def _summed_over_group(count_parts: Tensor, group_name: str) -> Tensor:
 def _running_counts(problem: ForwardProblem, plan: Plan) -> dict[str, Any]:
     """What a pass does with them depends on whether it is a recomputation, so each call asks."""
     if problem.running_counts is None:
-        return {"running": None, "running_lacks_this_batch": 0, "update_running": 0}
+        return {"running": None, "update_running": 0}
     ask = partial(running_counts_for_this_pass, grad_enabled=problem.grad_enabled)
     answer = Integer(plan.on_host(ask, problem.running_counts))
+    # It is the caller's tensor or a copy, and the kernel assumes no alignment of it.
+    running = problem.running_counts._replace(name=plan.on_host(lambda a: a.counts, answer))
     return {
-        "running": problem.running_counts,
-        "running_lacks_this_batch": Integer(plan.on_host(lambda a: a.lacks_this_batch, answer)),
+        "running": running,
         "update_running": Integer(plan.on_host(lambda a: a.update, answer)),
     }
 

@@ -1,21 +1,32 @@
-"""Decides whether a forward pass adds to the running counts, so that a microbatch adds once.
+"""Makes checkpointed calls use, and add to, the running counts as uncheckpointed ones would.
 
-Reentrant checkpointing (Megatron's too) runs first without gradients and then with them: the
-second pass adds. Non-reentrant checkpointing has gradients on in both: the first pass adds.
+A call adds when it first runs, and leaves a copy of the counts that it found with each checkpoint
+around it. A recompute takes those copies in order, and adds nothing.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from pytriton_ops.runtime import backward_pass, torch_private
+from pytriton_ops.losses.router.checkpoints import Notes, Recompute, open_checkpoints
+from pytriton_ops.runtime import backward_pass
 
 
 class RunningCounts(NamedTuple):
-    counts: torch.Tensor
-    lacks_this_batch: bool  # the loss uses `counts` plus this batch's
-    update: bool  # and that sum is stored
+    counts: torch.Tensor  # of the earlier microbatches
+    update: bool  # whether to add this one's to them
+
+
+@dataclass
+class _Log:
+    """What each call within one checkpoint found and did."""
+
+    calls: list[RunningCounts] = field(default_factory=list)
+    run: object = None  # the latest recompute
+    position: int = 0  # of its next call
+    # Megatron's router makes no call in a reentrant first pass, so its calls first run here.
+    written_by: object = None
 
 
 def running_counts_for_this_pass(
@@ -23,26 +34,49 @@ def running_counts_for_this_pass(
 ) -> RunningCounts | None:
     if counts is None:
         return None
-    is_first_pass = not in_non_reentrant_recompute()
-    return RunningCounts(counts, is_first_pass, update=is_first_pass and grad_enabled)
+    recompute, first_passes, hides_gradients = open_checkpoints()
+    trains = grad_enabled or hides_gradients
+    logs = [_log_in(notes) for notes in first_passes]
+    if recompute is not None and (call := _replay(recompute, trains)) is not None:
+        answer = RunningCounts(call.counts, update=False)
+    else:
+        logs += [] if recompute is None else [_log_in(recompute.notes)]
+        answer = RunningCounts(counts, update=trains)
+        call = RunningCounts(counts.clone(), trains) if logs else answer
+    for log in logs:
+        log.calls.append(call)
+    return answer
 
 
-def in_non_reentrant_recompute() -> bool:
-    """Torch has no query for this, so it is told by names, and tests hold them to it."""
-    if backward_pass.running_compiled_node() is not None:
-        return True  # a checkpoint inside a compiled region
-    return any("_recomputation_hook" in getattr(pack, "__qualname__", "") for pack in _pack_hooks())
+def _log_in(notes: Notes) -> _Log:
+    return notes.setdefault("pytriton_ops.running_counts", _Log())
 
 
-def _pack_hooks() -> list[Callable[..., Any]]:
-    """Of all open saved-tensor contexts: an inner checkpoint or an offload hides the recompute's.
-
-    Torch shows only the innermost, so they are taken off its stack and put back.
-    """
-    stack = []
-    while (hooks := torch_private.innermost_saved_tensor_hooks(True)) is not None:
-        stack.append(hooks)
-        torch_private.pop_saved_tensor_hooks()
-    for hooks in reversed(stack):
-        torch_private.push_saved_tensor_hooks(*hooks)
-    return [pack for pack, _ in stack]
+def _replay(recompute: Recompute, trains: bool) -> RunningCounts | None:
+    """The call that this one repeats, or None if it runs for the first time."""
+    if (node := backward_pass.running_compiled_node()) and vars(node) is recompute.notes:
+        raise RuntimeError(
+            "running_counts is given, but the compiler has put router_losses into the backward "
+            "pass, by which time the counts have changed; expected the call outside the compiled "
+            "function, or an activation_memory_budget that lets its results be saved"
+        )
+    log = _log_in(recompute.notes)
+    if log.run != recompute.run:
+        log.run, log.position = recompute.run, 0
+    if not log.calls:
+        log.written_by = recompute.run
+    if log.written_by == recompute.run:
+        return None
+    if log.position == len(log.calls):
+        raise RuntimeError(
+            "running_counts is given to more calls in a checkpoint's recompute than in its first "
+            "pass; expected the same calls with and without gradients, or use_reentrant=False"
+        )
+    call = log.calls[log.position]
+    log.position += 1
+    if call.update and not trains:
+        raise RuntimeError(
+            "running_counts is given under no_grad inside a reentrant checkpoint, whose first pass "
+            "cannot see that and has added to it; expected None there, or use_reentrant=False"
+        )
+    return call

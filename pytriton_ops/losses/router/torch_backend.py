@@ -37,7 +37,7 @@ def forward(
 
     load = counts
     if running := running_counts_for_this_pass(running_counts, problem.grad_enabled):
-        load = running.counts + counts * running.lacks_this_batch
+        load = running.counts + counts
         if running.update:
             running.counts.add_(counts[0])
     total_load = load.sum(1, keepdim=True).clamp(min=1)
