@@ -48,6 +48,9 @@ REFUSALS = {
     "score_function is 'relu'; expected 'softmax' or": lambda: router(score_function="relu"),
     "valid has dtype torch.float32; expected torch.bool": lambda: router(valid=zeros(4)),
     r"valid has shape \(5,\); expected \(4,\)": lambda: router(valid=zeros(5).bool()),
+    "valid has dtype torch.int64; expected torch.bool$": lambda: router(
+        valid=longs(4), sequence_ids=longs(4), num_sequences=1
+    ),
     "valid is on cpu; expected cuda:0": lambda: router(valid=torch.ones(4).bool()),
     "only one of sequence_ids and num_sequences": lambda: router(sequence_ids=longs(4)),
     "num_sequences is 0": lambda: router(sequence_ids=longs(4), num_sequences=0),

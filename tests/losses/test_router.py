@@ -293,3 +293,20 @@ def test_autocast_changes_nothing(any_backend):
         cast = router_losses(logits, 8, aux_coeff=1, z_coeff=1, backend=any_backend)
     for first, second in zip(plain, cast, strict=True):
         assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize(("experts", "dtype"), [(8, torch.int64), (260, torch.int32)])
+def test_an_integer_in_valid_counts_its_token_that_many_times(any_backend, experts, dtype):
+    logits, repeats = random_logits(70, experts), random_integers(4, 70).to(dtype)
+    options = {"aux_coeff": 0.5, "z_coeff": 0.25}
+    aux, z, counts = router_losses(logits, 3, valid=repeats, **options, backend=any_backend)
+    sources = torch.arange(70).repeat_interleave(repeats.cpu())
+    expected = reference.router(logits.cpu()[sources], 3, **options)
+    assert torch.equal(counts.cpu(), expected.counts)
+    for found, value, rows in (
+        (aux, expected.aux, expected.aux_grad),
+        (z, expected.z, expected.z_grad),
+    ):
+        assert_close(found, value)
+        (grad,) = torch.autograd.grad(found, logits, retain_graph=True)
+        assert_close(grad, rows.new_zeros(70, experts).index_add(0, sources, rows))

@@ -144,3 +144,12 @@ def test_compiled_and_recomputed(recompute, compiler, compiled):
         return RECOMPUTE[recompute](block, logits)
 
     check_pipeline(torch.compile(step, **options) if compiled == "outside" else step, router)
+
+
+def test_a_compiler_that_saves_nothing_is_refused():
+    torch.compiler.reset()
+    router = torch.compile(Router(2, 1, "cuda"), fullgraph=True, backend="aot_eager")
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        loss = router(tokens(A, B))
+    with pytest.raises(RuntimeError, match=r"running_counts .* activation_memory_budget"):
+        loss.backward()

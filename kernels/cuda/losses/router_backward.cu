@@ -3,7 +3,7 @@
 #include "losses/router_scores.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    router_backward(const Logit* __restrict__ logits, const u8* __restrict__ valid,
+    router_backward(const Logit* __restrict__ logits, const Valid* __restrict__ valid,
                     const Id* __restrict__ ids, i64 tokens, i64 sequences,
                     const float* __restrict__ weights,  // [sequences, kExperts], then z's factor
                     const float* __restrict__ aux_grad, const float* __restrict__ z_grad,
@@ -12,7 +12,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const float aux_scale = aux_grad == nullptr ? 0.0f : *aux_grad;
   const float z_scale = kZLoss ? *z_grad * weights[sequences * kExperts] : 0.0f;
 
-  for_each_token(tokens, valid, [&](i64 token, bool is_valid) {
+  for_each_token(tokens, valid, [&](i64 token, int repeats) {
+    const bool is_valid = repeats != 0;
     // After an id out of range all the weights are NaN, so any sequence's will do.
     const i64 id = is_valid && ids != nullptr ? ids[token] : 0;
     const float* const row_weights = weights + min(max(id, i64{0}), sequences - 1) * kExperts;
@@ -30,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     for (int i = 0; i < kPerLane; ++i) {
       grad[i] = scores.score[i] * scores.slope[i] * ((weight[i] - mean_weight) * aux_scale);
       if (kZLoss) grad[i] = fmaf(z_scale * scores.logsumexp, scores.softmax[i], grad[i]);
+      if (kHasRepeats) grad[i] *= repeats;
       if (!is_valid) grad[i] = 0.0f;
     }
 #pragma unroll

@@ -29,27 +29,33 @@ DEVICE bool is_expert(int i) {
   return (i / kVector + 1) * kLanes * kVector <= kExperts || expert_of(i) < kExperts;
 }
 
-// Calls visit(token, is_valid) for this row of lanes, equally often in the whole block. The block
+// An integer `valid` says how many times each token counts, and a boolean one whether it does.
+constexpr bool kHasRepeats = sizeof(Valid) > 1;
+
+// Calls visit(token, repeats) for this row of lanes, equally often in the whole block. The block
 // takes kBlockRows tokens from `start`, then from `start + step`, and so on up to `end`.
 template <class Visit>
-DEVICE void for_each_token_in(i64 start, i64 end, int step, const u8* valid, Visit visit) {
+DEVICE void for_each_token_in(i64 start, i64 end, int step, const Valid* valid, Visit visit) {
   // The logits' loads depend on the flag, so it is fetched a round ahead.
-  const auto flag_of = [&](i64 token) -> u32 {
-    return token >= end ? 0 : valid == nullptr ? 1 : valid[token];
+  const auto flag_of = [&](i64 token) -> int {
+    if (token >= end) return 0;
+    if (valid == nullptr) return 1;
+    // Read as a bool, it would be tested as soon as it is loaded.
+    return kHasRepeats ? valid[token] : reinterpret_cast<const u8*>(valid)[token];
   };
-  u32 next_flag = flag_of(start + threadIdx.x / kLanes);
+  int next_flag = flag_of(start + threadIdx.x / kLanes);
 #pragma unroll 1
   for (i64 first = start; first < end; first += step) {
     const i64 token = first + threadIdx.x / kLanes;
-    const bool is_valid = next_flag != 0;
+    const int repeats = kHasRepeats ? next_flag : next_flag != 0;
     next_flag = flag_of(token + step);
-    visit(token, is_valid);
+    visit(token, repeats);
   }
 }
 
 // The blocks take rounds of tokens in turn.
 template <class Visit>
-DEVICE void for_each_token(i64 tokens, const u8* valid, Visit visit) {
+DEVICE void for_each_token(i64 tokens, const Valid* valid, Visit visit) {
   for_each_token_in(i64{blockIdx.x} * kBlockRows, tokens, gridDim.x * kBlockRows, valid, visit);
 }
 

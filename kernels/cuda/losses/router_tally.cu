@@ -26,7 +26,7 @@ DEVICE void for_each_index(Visit visit) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    router_tally(const Logit* __restrict__ logits, const u8* __restrict__ valid, i64 tokens,
+    router_tally(const Logit* __restrict__ logits, const Valid* __restrict__ valid, i64 tokens,
                  i64 topk,
                  int* counts,         // [blocks, kExperts + 1]; the last column counts tokens
                  float* score_sums,   // [blocks, kExperts]
@@ -43,19 +43,23 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   // Counts are integers, so atomics may add them in any order. Floats stay in registers.
   Row score_sum = {};
   float square_sum = 0.0f;
-  for_each_token(tokens, valid, [&](i64 token, bool is_valid) {
+  for_each_token(tokens, valid, [&](i64 token, int repeats) {
+    const bool is_valid = repeats != 0;
+    const int weight = kHasRepeats ? repeats : 1;
     const Row x = load_logits(logits, token, is_valid);
     const bool is_counter = is_valid && leads_row();
     for_each_top_expert(x, topk, is_valid,
-                        [&](int expert) { atomicAdd(&block_counts[expert], 1); });
-    if (is_counter) atomicAdd(&block_counts[kExperts], 1);
+                        [&](int expert) { atomicAdd(&block_counts[expert], weight); });
+    if (is_counter) atomicAdd(&block_counts[kExperts], weight);
 
     const Scores scores = scores_of(x);
     if (is_valid) {
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) score_sum[i] += scores.score[i];
+      for (int i = 0; i < kPerLane; ++i) score_sum[i] += weight * scores.score[i];
     }
-    if (kZLoss && is_counter) square_sum = fmaf(scores.logsumexp, scores.logsumexp, square_sum);
+    if (kZLoss && is_counter) {
+      square_sum = fmaf(weight * scores.logsumexp, scores.logsumexp, square_sum);
+    }
   });
 
   // Sum over the rows of each warp, then over the warps.

@@ -5,7 +5,7 @@
 #include "losses/router_topk.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    sequence_count(const Logit* __restrict__ logits, const u8* __restrict__ valid,
+    sequence_count(const Logit* __restrict__ logits, const Valid* __restrict__ valid,
                    const Id* __restrict__ ids, i64 tokens, i64 sequences, i64 topk,
                    i64 block_tokens,
                    u64* counts) {     // zeroed: [sequences, kExperts], [sequences], bad ids

@@ -4,7 +4,7 @@
 #include "losses/router_scores.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    sequence_weigh(const Logit* __restrict__ logits, const u8* __restrict__ valid,
+    sequence_weigh(const Logit* __restrict__ logits, const Valid* __restrict__ valid,
                    const Id* __restrict__ ids, i64 tokens, i64 sequences,
                    const i64* __restrict__ counts,
                    float* sums) {  // [2, blocks]: weighed scores, squared logsumexp

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..common.block import block_start, grid_size
-from .router_rows import load_logits, scores_of, tile_rows, tile_width, valid_tokens
+from .router_rows import load_logits, repeated, scores_of, tile_rows, tile_width, valid_tokens
 
 
 @triton.jit
@@ -47,6 +47,6 @@ def router_backward(
         grad = score * slope * ((weight - mean_weight) * aux_scale)
         if Z_LOSS:
             grad += z_scale * logsumexp * softmax
-        grad = tl.where(is_valid[:, None], grad, 0.0)
+        grad = tl.where(is_valid[:, None], repeated(grad, valid, token, is_valid), 0.0)
         is_logit = (token < tokens)[:, None] & (expert < EXPERTS)
         tl.store(logits_grad + token[:, None] * EXPERTS + expert, grad, is_logit)

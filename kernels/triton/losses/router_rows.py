@@ -27,6 +27,17 @@ def valid_tokens(valid: "tl.tensor | None", token: tl.tensor, tokens: tl.tensor)
 
 
 @triton.jit
+def repeated(
+    values: tl.tensor, valid: "tl.tensor | None", token: tl.tensor, is_valid: tl.tensor
+) -> tl.tensor:
+    """Each token's row, times how often it counts, which an integer `valid` says."""
+    if valid is not None:  # noqa: SIM102, as Triton evaluates both sides of `and`
+        if valid.dtype.element_ty.primitive_bitwidth > 8:
+            values *= tl.load(valid + token, is_valid, other=0).to(values.dtype)[:, None]
+    return values
+
+
+@triton.jit
 def load_logits(
     logits: tl.tensor, token: tl.tensor, is_valid: tl.tensor, EXPERTS: tl.constexpr
 ) -> tl.tensor:

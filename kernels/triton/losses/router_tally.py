@@ -6,7 +6,15 @@ import triton.language as tl
 
 from ..common.block import block_start, grid_size
 from ..common.dependent_launch import launch_dependents
-from .router_rows import is_top_expert, load_logits, scores_of, tile_rows, tile_width, valid_tokens
+from .router_rows import (
+    is_top_expert,
+    load_logits,
+    repeated,
+    scores_of,
+    tile_rows,
+    tile_width,
+    valid_tokens,
+)
 
 
 @triton.jit
@@ -33,20 +41,21 @@ def router_tally(
 
     count = tl.zeros([ROWS, WIDTH], tl.int32)
     score_sum = tl.zeros([ROWS, WIDTH], tl.float32)
-    token_count = tl.zeros([ROWS], tl.int32)
+    token_count = tl.zeros([ROWS, 1], tl.int32)
     square_sum = tl.zeros([ROWS, 1], tl.float32)
     for first in range(block_start(ROWS), tokens, grid_size(ROWS)):
         token = first + tl.arange(0, ROWS)
         is_valid = valid_tokens(valid, token, tokens)
         x = load_logits(logits, token, is_valid, EXPERTS)
         is_top = is_top_expert(x, is_valid, topk, logits.dtype.element_ty, EXPERTS)
-        count += is_top.to(tl.int32)
-        token_count += is_valid.to(tl.int32)
+        count += repeated(is_top.to(tl.int32), valid, token, is_valid)
+        token_count += repeated(is_valid[:, None].to(tl.int32), valid, token, is_valid)
 
         score, _, _, logsumexp = scores_of(x, SCORE)
-        score_sum += tl.where(is_valid[:, None], score, 0.0)
+        score_sum += tl.where(is_valid[:, None], repeated(score, valid, token, is_valid), 0.0)
         if Z_LOSS:
-            square_sum += tl.where(is_valid[:, None], logsumexp * logsumexp, 0.0)
+            square = repeated(logsumexp * logsumexp, valid, token, is_valid)
+            square_sum += tl.where(is_valid[:, None], square, 0.0)
 
     expert = tl.arange(0, WIDTH)
     tl.store(counts + block * (EXPERTS + 1) + expert, tl.sum(count, 0), expert < EXPERTS)

@@ -1,8 +1,8 @@
 """Finds the activation checkpoints that a call is in.
 
-Torch has no query for this, so they are told by names, and tests hold them to it. The checkpoints of
-Megatron, TE and DeepSpeed follow torch's names. Each has a dict, its *notes*, which lives as long as
-it does and is the same in its first pass and in its recomputes.
+Torch has no query for this, so they are told by names, and tests hold them to it. Megatron's and
+TE's checkpoints follow torch's names. Each has a dict, its *notes*, which lives as long as it does
+and is the same in its first pass and in its recomputes.
 """
 
 import inspect

@@ -52,7 +52,8 @@ def router_losses(
         aux_coeff: The balance loss's coefficient.
         z_coeff: The z loss's coefficient.
         score_function: Whichever it is, a token's scores are normalised to sum to 1.
-        valid: One boolean per token, True for real ones. The others are never read.
+        valid: One boolean per token, True for real ones. The others are never read. Without
+            sequences it may be integers instead: how many times each token counts, 0 or more.
         sequence_ids: One id per token, in any order. `aux` is then computed for each sequence,
             and averaged over those that have a valid token.
         num_sequences: The bound of `sequence_ids`, the same on every rank.

@@ -52,6 +52,7 @@ class _Rows(NamedTuple):
             name,
             **self._asdict(),
             logit=problem.logits.dtype,
+            valid=torch.bool if problem.valid is None else problem.valid.dtype,
             id=tiling.dtype_of(problem.sequence_ids),
             experts=problem.experts,
             score=get_args(ScoreFunction).index(problem.score_function),

@@ -61,7 +61,12 @@ class RouterProblem(Problem):
         check_info(self.logits, FLOATS)
         if not self.logits.shape or self.experts == 0:
             raise ValueError(f"logits has shape {self.logits.shape}; expected (..., experts)")
-        check_info(self.valid, [torch.bool], self.device, self.logits.shape[:-1])
+        check_info(
+            self.valid,
+            [torch.bool, *(() if self.sequence_ids else INDICES)],
+            self.device,
+            self.logits.shape[:-1],
+        )
         check_info(self.sequence_ids, INDICES, self.device, self.logits.shape[:-1])
         check_integer("num_sequences", self.sequences, 1)
 

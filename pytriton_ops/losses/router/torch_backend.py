@@ -20,13 +20,14 @@ def forward(
     z_coeff: float,
     aux_coeff: float,
 ) -> tuple[Tensor, ...]:
+    repeats = 1 if valid is None else valid.flatten()
     logits, valid, ids, misplaced = _batch(problem, logits, valid, sequence_ids)
     experts, topk = problem.experts, problem.topk
 
     # A stable sort gives ties to the lower index, which topk does not promise.
     ranked = logits.detach().masked_fill(logits.isnan(), torch.inf)
     chosen = ranked.sort(dim=1, descending=True, stable=True).indices[:, :topk]
-    cells, is_counted = ids[:, None] * experts + chosen, (valid & ~misplaced).long()
+    cells, is_counted = ids[:, None] * experts + chosen, (valid & ~misplaced).long() * repeats
     tally = ids.new_zeros(problem.sequences * experts)
     tally = tally.index_add(0, cells.flatten(), is_counted.repeat_interleave(topk))
     tally = torch.cat([tally, misplaced.sum()[None]])
@@ -47,8 +48,8 @@ def forward(
     per_square = z_coeff * nan_if_misplaced / tokens.sum().clamp(min=1)
 
     scores, _ = _scores_and_slopes(logits, problem.score_function)
-    aux = (scores * (per_load * (experts * load))[ids]).sum(1).where(valid, 0).sum()
-    squares = _logsumexp(logits)[:, 0].square().where(valid, 0).sum() if z_coeff else 0
+    aux = ((scores * (per_load * (experts * load))[ids]).sum(1) * repeats).where(valid, 0).sum()
+    squares = (_logsumexp(logits)[:, 0].square() * repeats).where(valid, 0).sum() if z_coeff else 0
     weights = (per_load * (experts * load - total_load)).flatten()
     return (
         aux * nan_if_misplaced,
@@ -68,6 +69,7 @@ def backward(
     z_grad: Tensor | None,
     **_unused: Any,
 ) -> tuple[Tensor]:
+    repeats = 1 if valid is None else valid.reshape(-1, 1)
     logits, valid, ids, _ = _batch(problem, logits, valid, sequence_ids)
     grad = torch.zeros_like(logits)
     if aux_grad is not None:
@@ -76,7 +78,7 @@ def backward(
         grad = aux_grad * scores * slopes * (weight - (scores * weight).sum(1, keepdim=True))
     if z_grad is not None and problem.has_z_loss:
         grad = grad + z_grad * weights[-1] * _logsumexp(logits) * logits.softmax(1)
-    grad = grad.where(valid[:, None], 0).view(problem.logits.shape)
+    grad = (grad * repeats).where(valid[:, None], 0).view(problem.logits.shape)
     return (grad.to(problem.logits.dtype, copy=True),)
 
 
@@ -88,7 +90,7 @@ def _batch(
     if valid is None:
         valid = logits.new_ones(len(logits), dtype=torch.bool)
     else:
-        valid = valid.flatten()
+        valid = valid.flatten().bool()
         logits = logits.where(valid[:, None], 0)  # or autograd would spread a NaN among them
     ids = logits.new_zeros(len(logits), dtype=torch.int64) if ids is None else ids.flatten().long()
     safe_ids = ids.clamp(0, problem.sequences - 1)
