@@ -215,6 +215,9 @@ def exempt_from_compiled_recompute(result: Tensor) -> None:
             node.meta["recompute"] = _find("torch.utils.checkpoint:CheckpointPolicy").MUST_SAVE
 
 
+REPLICATE_METHOD = "_replicate_for_data_parallel"  # of a module
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return any(getattr(module, kind, True) for kind in kinds)

@@ -32,12 +32,13 @@ def fused_balance_loss(
     logits = torch.stack([layer.to(device) for layer in gate_logits])
     valid = None
     if attention_mask is not None:
-        valid = attention_mask.reshape(-1).to(device, torch.bool).repeat(len(gate_logits), 1)
+        dtype = torch.bool if attention_mask.dtype == torch.bool else torch.int32
+        valid = attention_mask.reshape(-1).to(device, dtype).repeat(len(gate_logits), 1)
     return router_losses(logits, top_k, aux_coeff=top_k, valid=valid, backend=backend).aux.float()
 
 
 def _is_usual(gate_logits: Any, num_experts: int | None, mask: Any) -> bool:
-    """[tokens, experts] for each layer, and no mask or one entry for each token."""
+    """[tokens, experts] for each layer, and no mask or a whole number for each token."""
     if not isinstance(gate_logits, tuple) or not gate_logits:
         return False
     if not all(isinstance(layer, Tensor) for layer in gate_logits):
@@ -45,7 +46,9 @@ def _is_usual(gate_logits: Any, num_experts: int | None, mask: Any) -> bool:
     shape = gate_logits[0].shape
     if shape[1:] != (num_experts,) or any(layer.shape != shape for layer in gate_logits):
         return False
-    return mask is None or (isinstance(mask, Tensor) and mask.numel() == shape[0])
+    if mask is None:
+        return True
+    return isinstance(mask, Tensor) and not mask.is_floating_point() and mask.numel() == shape[0]
 
 
 @torch.inference_mode(False)
@@ -54,7 +57,7 @@ def check_matches(own: Loss) -> None:
     """A few models have another loss under the same name, so each is tried on the CPU."""
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(3, 10, 8, generator=generator, dtype=torch.float32, device="cpu")
-    padded = (torch.arange(10, device="cpu") % 4 != 0).long().view(2, 5)
+    padded = (torch.arange(10, device="cpu") % 4).view(2, 5)
     for mask in (None, padded):
         arguments = logits.requires_grad_().unbind(), 8, 3, mask
         ours = fused_balance_loss(own, "torch", *arguments)

@@ -23,7 +23,7 @@ def reached_functions(module: nn.Module) -> list[Forward]:
     """The function that a call of the module reaches or, behind a wrapper, those that it may."""
     if "forward" not in vars(module):
         return [type(module).forward]
-    bound = _bound_functions(module)
+    bound = bound_functions(module)
     return [bound["forward"]] if "forward" in bound else list(bound.values())
 
 
@@ -48,14 +48,15 @@ def _is_hubs(module: nn.Module, function: Forward) -> bool:
 def rebind(module: nn.Module, old: Forward, new: Forward) -> None:
     """Has calls reach `new` where they reached `old`, and leaves any wrapper around it."""
     attributes = vars(module)
-    names = [name for name, function in _bound_functions(module).items() if function is old]
+    names = [name for name, function in bound_functions(module).items() if function is old]
     for name in names if "forward" in attributes else ["forward"]:
         attributes[name] = new.__get__(module)
-    if _bound_functions(module).get("forward") is type(module).forward:
+    if bound_functions(module).get("forward") is type(module).forward:
         del attributes["forward"]
 
 
-def _bound_functions(module: nn.Module) -> dict[str, Forward]:
+def bound_functions(module: nn.Module) -> dict[str, Forward]:
+    """The module's attributes that are methods of its own, as plain functions."""
     return {
         name: value.__func__
         for name, value in vars(module).items()

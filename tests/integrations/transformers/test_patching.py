@@ -103,13 +103,9 @@ def test_in_the_forward_that_liger_binds():
     assert "router_tally" in seen.kernel_names and relative_rms_error(found, expected) < NOISE
 
 
-def test_a_forward_that_cannot_be_copied_or_restored():
+def test_a_forward_that_cannot_be_copied():
     model = tiny("qwen3_moe", **ROUTED)
-    report = patch(model)
     model.forward = types.MethodType(functools.lru_cache(type(model).forward), model)
-    with pytest.raises(RuntimeError, match="wrapped or replaced since"):
-        report.undo()
-    assert isinstance(model.model.norm, RMSNorm)
     assert "cannot be copied" in patch(model).left_losses[""]
 
 
@@ -132,6 +128,21 @@ def test_unusual_calls_go_to_the_models_own_function():
     own, uneven = loss_of("mixtral"), (normal(6, 8), normal(4, 8, seed=1))
     assert fused_balance_loss(own, None, None) == 0
     assert fused_balance_loss(own, None, uneven, 8, 2) == own(uneven, 8, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, FP32])
+def test_a_token_weighs_as_much_as_its_entry_in_the_mask(any_backend, dtype):
+    """Packing tools number a row's documents in the mask."""
+    mask = torch.tensor([[1, 1, 2, 2, 2, 3], [1, 2, 2, 0, 0, 0]], device="cuda").to(dtype)
+    mask = mask / 4 if dtype == FP32 else mask
+    own, logits = loss_of("qwen3_moe"), normal(3, 12, 8).requires_grad_()
+    with record() as seen:
+        found = fused_balance_loss(own, any_backend, logits.unbind(), 8, 2, mask)
+    assert ("router_tally" in seen.kernel_names) == (any_backend != "torch" and dtype != FP32)
+    expected = own(logits.unbind(), 8, 2, mask)
+    assert relative_rms_error(found, expected) < NOISE
+    gradients = [torch.autograd.grad(loss, logits)[0] for loss in (found, expected)]
+    assert relative_rms_error(*gradients) < NOISE
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])

@@ -1,0 +1,120 @@
+"""The forward that a patched model is bound to, and what keeps it bound in the model's copies.
+
+Others may wrap that forward for good, as Accelerate's mixed precision does, and copies of the model
+share it. So it holds no model, and reads from the one that it is given whether that is patched.
+
+A pickled model names `_state_of`, `_replica_of` and `_restored_method`.
+"""
+
+import copy
+import inspect
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from pytriton_ops.integrations.transformers.fused_forward import with_fused_loss
+from pytriton_ops.nn.replace import forwards
+from pytriton_ops.nn.replace.convention import Unsuitable
+from pytriton_ops.nn.replace.forwards import Forward
+from pytriton_ops.runtime import torch_private
+from pytriton_ops.runtime.backends import Backend
+
+_BACKEND = "_fused_loss_backend"  # only a patched model has this attribute
+_SWITCH = "_fused_loss_switch"  # an attribute of a switch's forward
+
+
+class Switch:
+    """Chooses between a model's own forward and a copy of it with the fused loss.
+
+    Args:
+        own: The forward whose place it takes.
+        follows_class: That was the class's, so any that the class gets later takes over.
+    """
+
+    def __init__(self, own: Forward, follows_class: bool) -> None:
+        self.own, self.follows_class = own, follows_class
+        self._fused = fused = dict[Backend | None, Forward]()
+
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if follows_class and type(self).forward is not own:
+                return type(self).forward(self, *args, **kwargs)
+            chosen = fused[getattr(self, _BACKEND)] if hasattr(self, _BACKEND) else own
+            return chosen(self, *args, **kwargs)
+
+        # torch.compile keeps its graphs on the code object.
+        forward.__code__, forward.__doc__ = forward.__code__.replace(), own.__doc__
+        # No __wrapped__: Accelerate would unwrap the patch with its own wrappers.
+        vars(forward).update({_SWITCH: self, "__signature__": inspect.signature(own)})
+        self.forward = forward
+
+    @staticmethod
+    def behind(forward: Forward) -> "Switch | None":
+        return getattr(inspect.unwrap(forward), _SWITCH, None)
+
+    def prepare(self, backend: Backend | None) -> None:
+        self._fused[backend] = with_fused_loss(self.own, backend)
+
+    def turn_on(self, module: nn.Module, backend: Backend | None) -> None:
+        if _BACKEND in vars(module) and any(map(Switch.behind, forwards.reached_functions(module))):
+            raise Unsuitable("it is already fused")
+        self.prepare(backend)
+        forwards.rebind(module, self.own, self.forward)
+        vars(module).update({_BACKEND: backend, **_copying_methods(module)})
+
+    def turn_off(self, module: nn.Module) -> None:
+        """Wrappers that hold the switch reach the model's own forward through it."""
+        for name in (_BACKEND, *_copying_methods(module)):
+            vars(module).pop(name, None)
+        if "forward" in vars(module):
+            own = type(module).forward if self.follows_class else self.own
+            forwards.rebind(module, self.forward, own)
+
+
+def _copying_methods(module: nn.Module) -> dict[str, Any]:
+    """Pickle, deepcopy and `nn.DataParallel` look for these on the instance."""
+    return {
+        "__getstate__": partial(_state_of, module),
+        torch_private.REPLICATE_METHOD: partial(_replica_of, module),
+    }
+
+
+def _replica_of(module: nn.Module) -> nn.Module:
+    """Torch copies the attributes, which would leave the forward bound to the original."""
+    replica = getattr(type(module), torch_private.REPLICATE_METHOD)(module)
+    for name, function in forwards.bound_functions(module).items():
+        vars(replica)[name] = MethodType(function, replica)
+    vars(replica).update(_copying_methods(replica))
+    return replica
+
+
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    state = dict(type(module).__getstate__(module))
+    for name, function in forwards.bound_functions(module).items():
+        if Switch.behind(function):
+            state[name] = _StoredMethod(function, module)
+    return state
+
+
+class _StoredMethod(partial[Any]):
+    """Pickle stores a method as its name, and so would give back the class's forward."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> MethodType:
+        return MethodType(self.func, copy.deepcopy(self.args[0], memo))
+
+    def __reduce__(self) -> Any:
+        (module,), switch = self.args, getattr(inspect.unwrap(self.func), _SWITCH)
+        is_the_classes = switch.follows_class or switch.own is type(module).forward
+        own = None if is_the_classes else switch.own
+        return _restored_method, (module, own, getattr(module, _BACKEND))
+
+
+def _restored_method(module: nn.Module, own: Forward | None, backend: Backend | None) -> MethodType:
+    """The module does not have its attributes yet. As with any model, wrappers are not stored."""
+    switch = Switch(own or type(module).forward, follows_class=own is None)
+    try:
+        switch.prepare(backend)
+    except Unsuitable:  # as where the loss has been replaced in this process
+        return MethodType(switch.own, module)
+    return MethodType(switch.forward, module)
