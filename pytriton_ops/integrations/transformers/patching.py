@@ -25,13 +25,13 @@ class PatchReport:
     norms: ReplacementReport
     fused_losses: dict[str, str]
     left_losses: dict[str, str]
-    _switches: list[tuple[nn.Module, Switch]] = field(compare=False)
+    _changes: list[tuple[nn.Module, Switch]] = field(compare=False)
 
     def undo(self) -> None:
         """Gives the model its own norms and router loss back."""
         self.norms.undo()
-        while self._switches:
-            module, switch = self._switches.pop()
+        while self._changes:
+            module, switch = self._changes.pop()
             switch.turn_off(module)
 
     def __repr__(self) -> str:
@@ -61,7 +61,7 @@ def patch(model: nn.Module, *, backend: Backend | None = None) -> PatchReport:
                 report.left_losses[name] = f"{type(module).__name__}: {reason}"
             else:
                 report.fused_losses[name] = type(module).__name__
-                report._switches.append((module, switch))
+                report._changes.append((module, switch))
     return report
 
 
