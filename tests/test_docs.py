@@ -14,7 +14,7 @@ import pytriton_ops
 from tests.support.processes import run_in_process
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL_PACKAGES = ("megatron", "torchtitan", "transformers")
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n+)?^```python\n((?s:.*?))^```", re.MULTILINE)
 
