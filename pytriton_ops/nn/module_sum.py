@@ -55,7 +55,7 @@ class ModuleSum(ExactSum):
             return False
         if not backward_pass.accumulates_into(leaves[0]):
             return False
-        used = leaves[0].variable
+        used: Any = leaves[0].variable
         if self.is_waiting and is_under_megatrons_ddp(used) and not used.grad_added_to_main_grad:
             self._discard()  # its zero_grad_buffer has cleared the flag
         self._check_grad_was_kept()

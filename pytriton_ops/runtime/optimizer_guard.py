@@ -45,9 +45,10 @@ def _before_step(optimizer: Optimizer, arguments: Any, keywords: dict[str, Any])
     """A closure runs the backward pass inside the step, so the check then follows it."""
     if callable(closure := keywords.get("closure")):
         return arguments, {**keywords, "closure": _then_checking(closure, optimizer)}
-    if len(arguments) > 1 and callable(closure := arguments[1]):
-        return (optimizer, _then_checking(closure, optimizer), *arguments[2:]), keywords
-    return _check(optimizer)
+    if len(arguments) > 1 and callable(arguments[1]):
+        return (optimizer, _then_checking(arguments[1], optimizer), *arguments[2:]), keywords
+    _check(optimizer)
+    return None
 
 
 def _then_checking(closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:

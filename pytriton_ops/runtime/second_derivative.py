@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytriton_ops.runtime.autocast import without_autocast
+
 _OBSTACLE = "its kernels have no second derivative"
 
 
@@ -38,13 +40,15 @@ class DifferentiatedPlainly(torch.autograd.Function):
             ]
             results = ctx.operator.in_plain_operators(arguments, _OBSTACLE)
         used = [i for i, grad in enumerate(grads) if grad is not None and results[i].requires_grad]
-        found = iter(
-            torch.autograd.grad(
-                [results[i] for i in used],
-                [each for each, needed in zip(arguments, is_needed, strict=True) if needed],
-                [grads[i] for i in used],
-                create_graph=goes_higher,
-                allow_unused=True,
+        inputs = [each for each, needed in zip(arguments, is_needed, strict=True) if needed]
+        with without_autocast(inputs[0].device):
+            found = iter(
+                torch.autograd.grad(
+                    [results[i] for i in used],
+                    inputs,
+                    [grads[i] for i in used],
+                    create_graph=goes_higher,
+                    allow_unused=True,
+                )
             )
-        )
         return None, *[next(found) if needed else None for needed in is_needed]

@@ -29,6 +29,7 @@ class Adopted(RMSNorm):
     _original: type[nn.Module]
     _original_forward: Callable[..., Any]
     _input_names: tuple[str, ...]
+    _names_read: frozenset[str]
     _our_forward: Callable[..., Any] = RMSNorm.forward
 
     # The original knows nothing of a change to these, and then no longer serves.
@@ -89,12 +90,12 @@ class Adopted(RMSNorm):
 
     def _names_of_eps(self) -> list[str]:
         """Ours and the original's, such as `variance_epsilon`, if that reads one at all."""
-        read, held = _names_read_by(self._original), vars(self)
+        read, held = self._names_read, vars(self)
         theirs = [name for name in read if "eps" in name and held.get(name, ()) == held.get("eps")]
         return ["eps", *theirs] if theirs else []
 
     def _changes_the_original(self, name: str, value: Any) -> bool:
-        if name in self._PROBED or name == "training" or name not in _names_read_by(self._original):
+        if name in self._PROBED or name not in self._names_read:
             return False
         old = vars(self).get(name, value)
         return old is not value and (type(old) is not type(value) or bool(old != value))
@@ -205,8 +206,7 @@ def _environment_names_a_backend() -> bool:
     return bool(os.environ.get(BACKEND_VARIABLE))
 
 
-@functools.cache
-def _names_read_by(original: type) -> frozenset[str]:
+def _names_read_by(original: Any) -> frozenset[str]:
     """By its forward, and by the methods that this calls."""
     names: set[str] = set()
     unread = ["forward"]
@@ -216,7 +216,7 @@ def _names_read_by(original: type) -> frozenset[str]:
             found = set(function.__code__.co_names) - names
             names |= found
             unread += found
-    return frozenset(names)
+    return frozenset(names - vars(nn.Module()).keys())
 
 
 @functools.cache
@@ -227,6 +227,7 @@ def adopted_class(original: Any) -> Any:
         "_original": original,
         "_original_forward": original.forward,
         "_input_names": names,
+        "_names_read": _names_read_by(original),
         "forward": _forward_like(original.forward),
     }
     if hasattr(original, "reset_parameters"):

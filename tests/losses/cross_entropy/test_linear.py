@@ -158,6 +158,18 @@ def test_autocast_around_the_backward_alone_changes_nothing(device, backend, dty
     assert_linear_right([losses, *grads], hidden, weight, labels, loss_grad)
 
 
+def test_nor_does_autocast_around_a_second_derivative():
+    def second_derivative(under_autocast):
+        hidden, weight, labels, _ = (t.cpu() for t in linear_inputs((6,), 16, 40, torch.float32))
+        loss = linear_cross_entropy(hidden.requires_grad_(), weight, labels).sum()
+        (first,) = torch.autograd.grad(loss, hidden, create_graph=True)
+        with torch.autocast("cpu", torch.bfloat16, enabled=under_autocast):
+            return torch.autograd.grad(first, hidden, first.detach())[0]
+
+    assert second_derivative(False).any()
+    assert torch.equal(second_derivative(True), second_derivative(False))
+
+
 def test_fp16_accumulation(backend):
     """A GPU refuses the fp32 result of such a product, and the simulator has no such setting."""
     arguments = linear_inputs((6,), 16, WORDS, torch.float16)
