@@ -132,6 +132,7 @@ def test_no_finish_touches_memory_before_its_wait(backend, arch):
         assert_waits_before_it_touches_memory(binary)
 
 
+@pytest.mark.long
 def test_every_kernel_before_a_finish_lets_it_start_early(backend):
     binaries = kernels_of(lambda: steps.step(backend, steps.make_inputs()), 90)
     releasing = {each.name for each in binaries if "PREEXIT" in machine_code(each)}

@@ -21,6 +21,7 @@ from tests.norm.inputs import (
     run_and_check,
 )
 from tests.support.accuracy import assert_same_bits
+from tests.support.long import long_except
 
 
 @pytest.mark.parametrize("data", ["worked", "random"])
@@ -133,7 +134,7 @@ def layouts(draw, shape):
 
 @settings(max_examples=20)
 @given(data=st.data())
-@pytest.mark.parametrize("backend_name", ["cuda", "triton"])
+@pytest.mark.parametrize("backend_name", long_except(["cuda", "triton"], "cuda"))
 def test_any_shape_layout_and_dtypes(backend_name, data):
     leading = data.draw(st.lists(st.integers(1, 5), max_size=3), "leading")
     if data.draw(st.booleans(), "many rows"):

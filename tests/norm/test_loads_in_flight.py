@@ -61,5 +61,6 @@ def test_its_launch_bounds_meet_the_target_at_every_multiple_of_64(arch):
 
 @pytest.mark.parametrize("hidden", LIGER)
 @pytest.mark.parametrize("add", [False, True])
+@pytest.mark.long
 def test_no_forward_has_less_in_flight_than_ligers(backend, hidden, add):
     assert kib_in_flight(backend, 90, hidden, add) >= LIGER[hidden][add]

@@ -25,6 +25,7 @@ from tests.norm.inputs import (
     run_and_check,
 )
 from tests.support.accuracy import assert_accurate, assert_same_bits, reference
+from tests.support.long import long_except
 
 AWKWARD_WIDTHS = [1, 3, 127, 3584, 5120, 8193, 16384]
 WIDTHS_THAT_CRASHED_TE = [1536, 2304, 3072, 3840, 6144, 10240, 12288]  # and 5120
@@ -84,7 +85,10 @@ def test_the_widest_row(backend):
     run_and_check(x, None, dy, backend)
 
 
-@pytest.mark.parametrize("dtypes", list(itertools.product(DTYPES, repeat=3)), ids=str)
+MIXES = [[*mix] for mix in itertools.product(DTYPES, repeat=3)]
+
+
+@pytest.mark.parametrize("dtypes", long_except(MIXES, *MIXES[::4]), ids=str)
 def test_any_mix_of_dtypes_with_no_converted_copy(backend, dtypes):
     # Each pair of dtypes meets in both backward kernels.
     rows = MANY_ROWS if sum(map(DTYPES.index, dtypes)) % 3 == 0 else 5

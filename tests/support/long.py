@@ -5,7 +5,7 @@ import pytest
 
 def long_except(cases, *quick):
     """The cases for `parametrize`. `make test` runs only the quick ones."""
-    assert set(quick) <= set(cases)
+    assert all(case in cases for case in quick)
     return [
         case
         if case in quick

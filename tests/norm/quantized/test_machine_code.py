@@ -26,6 +26,7 @@ def test_no_spills_with_narrow_accesses(backend):
     assert_no_spills(backend, 90, "current", 1001, BF16, offset=1, gaps=True)
 
 
+@pytest.mark.long
 def test_accesses_are_wide_and_the_second_kernel_waits(backend, scaling):
     first, second = (
         compile_variant(step.kernel, 90) for step in steps(backend, 90, scaling, 4096, BF16)

@@ -23,12 +23,12 @@ def every_pair():
 
 
 def sampled_pairs():
-    """Each feature takes the entries that have been taken least, and a variant takes only one."""
+    """Each feature takes the entries that were taken least. Variants and CUDA graphs take one."""
     taken, pairs = Counter(), []
     for name, feature in FEATURES.items():
         entries = [entry for entry in TABLE if feature.applies(TABLE[entry])]
         entries.sort(key=lambda entry: (taken[entry], crc32(f"{name} {entry}".encode())))
-        chosen = entries[: 1 if feature.is_variant else ENTRIES_PER_FEATURE]
+        chosen = entries[: 1 if feature.is_variant or feature.needs_graphs else ENTRIES_PER_FEATURE]
         taken.update(chosen)
         pairs += [(name, entry) for entry in chosen]
     return pairs
