@@ -44,6 +44,8 @@ def finish_exact_weight_grads(
 
     # Under CPU offload a sum stays where its weight was used, and not where that is kept.
     sums: list[Any] = [exact_sum_of(norm, moves=False) for norm in norms]
+    for total in sums:
+        total.check_grad_was_kept(may_be_reduced=True)
     own_states = [total.destination() for total in sums]
     device = next((state.device for state in own_states if not state.is_cpu), own_states[0].device)
     states = _all_reduced([state.to(device) for state in own_states], groups)

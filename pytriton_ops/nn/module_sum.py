@@ -23,6 +23,7 @@ class ModuleSum(ExactSum):
     """It is no buffer: DDP would overwrite one with rank 0's, and `to_empty` with garbage."""
 
     is_waiting = False  # whether it holds a gradient that has not been finished
+    _is_replayed = False  # whether a CUDA graph adds to it, unseen
     _parameters: dict[str, Any] | None = None  # the module's
     # The last two that the module was given. Under FSDP2 one is gathered and the other sharded.
     _weights: tuple[Tensor, ...] = ()
@@ -47,7 +48,7 @@ class ModuleSum(ExactSum):
             self.note_forward()
 
     def note_forward(self) -> None:
-        self._check_grad_was_kept()
+        self.check_grad_was_kept()
 
     def accepts(self, leaves: list[Leaf]) -> bool:
         """`functional_call` may have lent the module a weight that the finish would not find."""
@@ -58,16 +59,17 @@ class ModuleSum(ExactSum):
         used: Any = leaves[0].variable
         if self.is_waiting and is_under_megatrons_ddp(used) and not used.grad_added_to_main_grad:
             self._discard()  # its zero_grad_buffer has cleared the flag
-        self._check_grad_was_kept()
+        self.check_grad_was_kept()
         return True
 
     def note_added(self, leaves: list[Leaf], weight: Tensor) -> Tensor:
         """DDP and Megatron wait for every parameter's gradient, so they get zeros to reduce."""
         used = leaves[0].variable
         self.is_waiting, self._left = True, None
+        self._is_replayed |= weight.is_cuda and torch.cuda.is_current_stream_capturing()
         if is_under_megatrons_ddp(used):
             used.grad_added_to_main_grad = used.zero_out_wgrad = True
-        elif not hasattr(used, "main_grad"):
+        else:
             # A zero-bubble pipeline adds to the gradient after the pass.
             is_final = backward_pass.wants_everything()
             backward_pass.when_finished(lambda: self._watch_grad(used, is_final))
@@ -77,20 +79,30 @@ class ModuleSum(ExactSum):
         self.is_waiting, self._left = False, None
 
     def check_step(self, stepped: list[Tensor]) -> None:
-        """Tensors that are no parameters are taken for copies, such as fp32 master weights."""
-        if not self.is_waiting:
+        if not (self.is_waiting or self._is_replayed) or not self._is_among(stepped):
             return
+        complaint = (
+            "the optimizer would step while the gradient of a norm with exact_weight_grad=True "
+            f"is still in its exact sum; {_REMEDY}"
+        )
+        if self._is_replayed:  # the finish may be replayed too, so only the device knows
+            torch_private.assert_on_device(~self._state.any(), complaint)
+        else:
+            raise RuntimeError(complaint)
+
+    def _is_among(self, stepped: list[Tensor]) -> bool:
+        """Tensors that are no parameters may be master copies of a weight, or shards of it."""
         own = {id(each) for each in (*self._weights, (self._parameters or {}).get("weight"))}
-        if any(id(each) in own or not isinstance(each, nn.Parameter) for each in stepped):
-            raise RuntimeError(
-                "the optimizer would step while the gradient of a norm with exact_weight_grad=True "
-                f"is still in its exact sum; {_REMEDY}"
-            )
+        has_copies = any(w.dtype.itemsize == 2 or hasattr(w, "main_grad") for w in self._weights)
+        return any(
+            id(each) in own or (has_copies and not isinstance(each, nn.Parameter))
+            for each in stepped
+        )
 
     def _watch_grad(self, used: Tensor, is_final: bool) -> None:
         sharded = [w for w in self._weights if w is not used and hasattr(w, "device_mesh")]
         weight = sharded[0] if sharded else used
-        if self.is_waiting and (grad := weight.grad) is not None:
+        if self.is_waiting and (grad := _gradient_of(weight)) is not None:
             this = weakref.ref(self)
 
             def on_release(_: Any) -> None:
@@ -99,21 +111,25 @@ class ModuleSum(ExactSum):
 
             self._left = weight, weakref.ref(grad, on_release), grad._version if is_final else None
 
-    def _check_grad_was_kept(self) -> None:
+    def check_grad_was_kept(self, may_be_reduced: bool = False) -> None:
+        """A trainer's own reduction of the zeros looks like zeroing them in place."""
         if self._left is None:
             return
         weight, left, version = self._left
-        if (grad := weight.grad) is not None:
-            if grad is not left() or version in (None, grad._version):
+        if (grad := _gradient_of(weight)) is not None:
+            if may_be_reduced or version is None or (grad is left() and grad._version == version):
                 return
-            if grad._base is not None and torch_private.current_pass_id() >= 0:
-                return  # it shares its version with the rest of DDP's bucket, which a pass changes
+            # DDP moves a gradient to a new bucket, whose one version any pass changes.
+            is_in_pass = torch_private.current_pass_id() >= 0
+            if grad._base is not None and (is_in_pass or grad is not left()):
+                return
             if torch_private.local_part(grad).any():  # another use of the weight has added to it
                 return
+        self._discard()
         raise RuntimeError(
-            "weight.grad of a norm with exact_weight_grad=True was taken away or changed in place "
-            f"while the rest of that gradient was still in its exact sum; {_REMEDY}, or else "
-            "zero_grad(set_to_none=True) to discard both"
+            "the gradient of a norm with exact_weight_grad=True was taken away or changed in place "
+            f"while the rest of it was still in its exact sum, which is now discarded; {_REMEDY} "
+            "and before that, or else zero_grad(set_to_none=True) to discard both"
         )
 
     def _discard(self) -> None:
@@ -121,7 +137,8 @@ class ModuleSum(ExactSum):
         self.note_finished()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("_shape", "_state", "is_waiting")}
+        """A copy of a parameter has no gradient, so its sum is empty too."""
+        return {"_shape": self._shape, "_state": torch.zeros_like(self._state)}
 
 
 def exact_sum_of(module: Any, moves: bool = True) -> ModuleSum | None:
@@ -144,6 +161,12 @@ def _up_to_date(module: Any, moves: bool) -> ModuleSum:
         total = module._exact_sum = ModuleSum(weight.shape, device=weight.device)
     total.follow(module, moves)
     return total
+
+
+def _gradient_of(weight: Tensor) -> Tensor | None:
+    """The tensor that the finish will add to."""
+    main_grad = getattr(weight, "main_grad", None)
+    return weight.grad if main_grad is None else main_grad
 
 
 def _is_in_zero_grad() -> bool:

@@ -46,12 +46,12 @@ def _will_run(node: torch.autograd.graph.Node) -> bool | None:
         return None
 
 
-def accumulates_into(leaf: torch.autograd.graph.Node) -> bool:
+def accumulates_into(leaf: Any) -> bool:
     """Whether this pass's gradient of a parameter only ends up added to its `grad`.
 
-    Otherwise the caller gets it from autograd.grad, or may differentiate it again.
+    Otherwise a hook sees it, or the caller gets it from autograd.grad or may differentiate it.
     """
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or torch_private.has_gradient_hooks(leaf.variable):
         return False
     return wants_everything() or _will_run(leaf) is not None or _is_zero_bubble_weight_pass()
 

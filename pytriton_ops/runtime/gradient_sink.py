@@ -48,7 +48,7 @@ class GradientSink(ABC):
     def note_added(self, leaves: list[Leaf], weight: Tensor) -> Tensor | None:
         """Called once the gradient is in the destination. Returns what autograd gets instead."""
         for leaf in leaves:
-            optimizer_guard.expect_hand_over(leaf.variable, self.memory())
+            optimizer_guard.expect_hand_over(leaf.variable, self.destination(), self.memory())
         # autograd.grad, which zero-bubble pipelines call, fails on None.
         return None if backward_pass.wants_everything() else torch.zeros_like(weight)
 

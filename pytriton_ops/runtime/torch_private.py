@@ -179,6 +179,15 @@ push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_
 never_compiled = _find("torch:_disable_dynamo")  # it imports the compiler only at the first call
 
 
+def put_last_before_step(optimizer: Any, key: str, hook: Callable[..., Any]) -> None:
+    optimizer._optimizer_step_pre_hooks[key] = hook
+    optimizer._optimizer_step_pre_hooks.move_to_end(key)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Unlike `torch.utils.swap_tensors`, it keeps attributes and allows weak references."""
     torch._C._swap_tensor_impl(first, second)

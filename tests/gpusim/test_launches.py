@@ -219,5 +219,5 @@ def test_installing_too_late_or_wrongly():
     torch.cuda.init()
     with pytest.raises(RuntimeError, match="already in use"):
         gpusim.install()
-    with pytest.raises(ValueError, match="expected one of h100, a100, l40s"):
+    with pytest.raises(ValueError, match="expected one of h100, h200, a100, l40s"):
         gpusim.install("v100")

@@ -85,13 +85,14 @@ def test_a_loss_scaler_sees_an_overflow_and_recovers():
         assert norm.weight.tolist() == pytest.approx([expected] * HIDDEN, abs=0.01)
 
 
-def test_the_sum_is_no_part_of_a_checkpoint_and_follows_copies_and_moves():
+def test_the_sum_is_no_part_of_a_checkpoint_or_a_copy_and_follows_moves():
     norm = exact_norm(extra_state=False)
     expected = backward(norm)
     assert list(norm.state_dict()) == ["weight"]
-    for each in (copy.deepcopy(norm).cpu(), norm):
-        finish_exact_weight_grads(each)
-        assert_same_bits(each.weight.grad, expected)
+    twin = copy.deepcopy(norm)
+    finish_exact_weight_grads([twin, norm.cpu()])
+    assert not twin.weight.grad.any()
+    assert_same_bits(norm.weight.grad, expected)
 
 
 def test_the_switch_can_be_set_later_and_first_used_in_inference_mode():

@@ -5,6 +5,7 @@ With ones of 4 x 8 and an eps of 0, the sum of a norm's result gives its weight 
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 import pytriton_ops as ops
 from pytriton_ops import finish_exact_weight_grads as finish
+from pytriton_ops.runtime import torch_private
 from tests.support.device import record
+from tests.support.processes import run_in_process
 
 UNFINISHED = "finish_exact_weight_grads"
 
@@ -79,22 +82,62 @@ def test_a_closure_is_checked_after_it_has_run(norm, by_name):
     assert holds(norm.weight, 1 - 2)
 
 
-def test_an_optimizer_of_master_copies_raises_and_one_of_another_model_does_not(norm):
+def test_an_optimizer_of_master_copies_raises_and_one_of_other_tensors_does_not(norm):
     norm(ones()).sum().backward()
-    other = nn.Linear(1, 1)
-    torch.optim.SGD(other.parameters()).step()
+    torch.optim.SGD([*nn.Linear(1, 1).parameters(), ones(8)]).step()
+    narrow = ops.RMSNorm(8, dtype=torch.bfloat16, exact_weight_grad=True)
+    narrow(ones()).sum().backward()
     with pytest.raises(RuntimeError, match=UNFINISHED):
-        torch.optim.SGD([norm.weight.detach().clone()]).step()
+        torch.optim.SGD([narrow.weight.detach().float()]).step()
+    finish(narrow)
 
 
-def test_a_copy_of_an_unfinished_norm_is_unfinished(norm):
+def test_the_optimizers_own_hook_may_finish(norm):
+    optimizer = torch.optim.SGD(norm.parameters(), lr=0.5)
+    optimizer.step()
+    optimizer.register_step_pre_hook(lambda *_: finish(norm))
+    norm(ones()).sum().backward()
+    optimizer.step()
+    assert holds(norm.weight, 1 - 2)
+
+
+def test_a_copy_has_no_gradient_and_so_no_sum(norm):
     norm(ones()).sum().backward()
     twin = copy.deepcopy(norm)
-    with pytest.raises(RuntimeError, match=UNFINISHED):
-        torch.optim.SGD(twin.parameters()).step()
     twin(ones()).sum().backward()
     finish([norm, twin])
-    assert holds(norm.weight.grad, 4) and holds(twin.weight.grad, 8)
+    assert holds(norm.weight.grad, 4) and holds(twin.weight.grad, 4)
+
+
+@pytest.mark.parametrize("option", ["exact_weight_grad", "fuse_wgrad_accumulation"])
+def test_a_hook_on_the_weight_gets_its_gradient(option):
+    norm = ops.RMSNorm(8, 0.0, **{option: True})
+    norm.weight.main_grad = torch.zeros(8, device="cuda")
+    norm.weight.register_hook(lambda gradient: gradient / 2)
+    norm(ones()).sum().backward()
+    finish(norm)
+    assert holds(norm.weight.grad + norm.weight.main_grad, 2)
+
+
+def replayed_without_the_finish():
+    norm, x = ops.RMSNorm(8, 0.0, exact_weight_grad=True), ones().detach()
+    optimizer, graph = torch.optim.SGD(norm.parameters(), lr=0.5), torch.cuda.CUDAGraph()
+    norm.weight.grad = torch.zeros(8, device="cuda")
+    with torch.cuda.graph(graph):
+        norm(x).sum().backward()
+    graph.replay(), finish(norm), optimizer.step()
+    assert holds(norm.weight, 1 - 2)
+    graph.replay()
+    with mock.patch.object(
+        torch_private, "assert_on_device"
+    ) as asserted:  # it ends a process
+        optimizer.step()
+    condition, complaint = asserted.call_args.args
+    assert not condition and UNFINISHED in complaint
+
+
+def test_a_replayed_backward_is_checked_on_the_device():
+    run_in_process(replayed_without_the_finish, caching_allocator=True)
 
 
 @pytest.mark.parametrize("kind", ["tensor", "parameter", "parameter of the same memory"])
@@ -159,6 +202,24 @@ def test_a_gradient_that_is_cleared_in_another_way_raises(norm, convert, how, wh
     norm.zero_grad(set_to_none=False) if how == "in place" else setattr(norm.weight, "grad", None)
     with pytest.raises(RuntimeError, match=rf"{UNFINISHED}.*set_to_none=True"):
         next_step()
+    norm.zero_grad()
+    run(ones()).sum().backward()
+    finish(norm)
+    assert holds(norm.weight.grad, 4)
+
+
+@pytest.mark.parametrize("how", ["replaced", "main_grad", "held elsewhere"])
+def test_so_does_one_that_is_replaced_or_cleared_before_the_finish(norm, how):
+    if how == "main_grad":
+        norm.weight.main_grad = torch.zeros(8, device="cuda")
+    norm(ones()).sum().backward()
+    held = norm.weight.grad
+    if how == "replaced":
+        norm.weight.grad = torch.zeros_like(held)
+    else:
+        norm.weight.main_grad.zero_() if how == "main_grad" else norm.zero_grad()
+    with pytest.raises(RuntimeError, match="taken away or changed in place"):
+        finish(norm) if how == "held elsewhere" else norm(ones())
 
 
 def test_microbatches_with_another_use_of_the_weight_between_them(norm):
@@ -255,6 +316,37 @@ def test_a_buffer_must_be_handed_to_torchs_optimizers(function, convert):
     weight.grad = buffer.clone()
     optimizer.step()
     assert holds((weight - 1).abs(), 2)
+
+
+@pytest.mark.parametrize("case", ["clipped", "zero-bubble", "another use", "sharded optimizer"])
+def test_what_is_no_hand_over(case):
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            inner.step()
+
+    (weight, buffer), x = weight_and_buffer(plain), ones()
+    inner, loss = torch.optim.SGD([weight], lr=1.0), plain(x, weight, buffer)
+    weight.grad = None if case == "zero-bubble" else torch.zeros_like(weight)
+    if case == "zero-bubble":
+        (weight.grad,) = torch.autograd.grad(loss, weight)
+    else:
+        (loss + (100 * weight.sum() if case == "another use" else 0)).backward()
+    if case == "clipped":
+        nn.utils.clip_grad_norm_(weight, 1.0)
+    optimizer = Wrapper([weight], {}) if case == "sharded optimizer" else inner
+    with pytest.raises(RuntimeError, match="went to weight_grad_into"):
+        optimizer.step()
+    weight.grad.data.add_(buffer)
+    optimizer.step()
+    assert holds(weight, 1 - (104 if case == "another use" else 4))
+
+
+def test_a_buffer_that_was_emptied_holds_nothing_back():
+    weight, buffer = weight_and_buffer(plain)
+    plain(ones(), weight, buffer).backward()
+    buffer.zero_()
+    torch.optim.SGD([weight], lr=1.0).step()
+    assert holds(weight, 1)
 
 
 def test_a_buffer_that_is_the_gradient_or_that_the_optimizer_reads():

@@ -95,10 +95,12 @@ class Adopted(RMSNorm):
         return ["eps", *theirs] if theirs else []
 
     def _changes_the_original(self, name: str, value: Any) -> bool:
-        if name in self._PROBED or name not in self._names_read:
+        if name in self._PROBED or name == "weight" or name not in self._names_read:
             return False
-        old = vars(self).get(name, value)
-        return old is not value and (type(old) is not type(value) or bool(old != value))
+        old = getattr(self, name, value)
+        if isinstance(old, int | float | str | tuple) and isinstance(value, type(old) | int):
+            return old != value
+        return old is not value
 
     def _serve(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if named:
@@ -216,7 +218,7 @@ def _names_read_by(original: Any) -> frozenset[str]:
             found = set(function.__code__.co_names) - names
             names |= found
             unread += found
-    return frozenset(names - vars(nn.Module()).keys())
+    return frozenset(names - vars(nn.Module()).keys() - {"__class__"})
 
 
 @functools.cache

@@ -71,6 +71,25 @@ def test_another_attribute_hands_the_norm_back_to_its_own_forward():
         first_result(norm)
 
 
+@pytest.mark.filterwarnings("ignore:pytriton_ops uses its 'torch' backend")
+@pytest.mark.parametrize("name", ["scale", "bias"])
+def test_so_does_one_of_the_class_or_an_empty_parameter(name):
+    class ScaledRMSNorm(SwitchableRMSNorm):
+        scale = 1
+
+        def __init__(self):
+            super().__init__()
+            self.register_parameter("bias", None)
+
+        def forward(self, x):
+            return super().forward(x) * self.scale + (0 if self.bias is None else self.bias)
+
+    norm = ScaledRMSNorm()
+    assert replace_rmsnorm(norm).replaced
+    setattr(norm, name, 2.0 if name == "scale" else nn.Parameter(torch.ones(8, device="cuda")))
+    assert first_result(norm) == pytest.approx(2)
+
+
 def test_an_attribute_that_no_forward_could_follow_is_refused():
     norm = SwitchableRMSNorm()
     replace_rmsnorm(norm)
