@@ -68,6 +68,9 @@ def copies_in_place_of_nccl(monkeypatch):
 
 def step_of_two_replicas(model):
     inputs = {"input_ids": tokens(), "labels": tokens(), "attention_mask": padding()}
+    # At its first call transformers hooks the routers, which two replicas would race to do twice.
+    with torch.no_grad():
+        model(**inputs, use_cache=False)
     with record() as seen:
         output = nn.DataParallel(model, [0, 1])(**inputs, use_cache=False)
         output.loss.mean().backward()

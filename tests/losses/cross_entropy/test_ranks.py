@@ -163,6 +163,7 @@ def with_a_reused_group_name(rank, _ranks, folder):
     names, earlier = set(), None
     for run, widths in enumerate([(4, 4, 4), (4, 8), (4, 4, 4)]):
         if dist.is_initialized():
+            dist.barrier()  # another rank may still be connecting, or reading
             dist.destroy_process_group()
         if rank >= len(widths):
             continue
