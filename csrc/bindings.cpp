@@ -66,6 +66,7 @@ PYBIND11_MODULE(_C, module) {
       .def("add_launch", &PreparedCall::add_launch)
       .def("set_results", &PreparedCall::set_results)
       .def_property_readonly("run", &bound<PreparedCall, &PreparedCall::run>);
+  module.def("launch_count", &PreparedCall::launch_count);
   module.def("observe_launches", &PreparedCall::observe_launches);
 
   py::enum_<CallCache::Kind>(module, "Kind")

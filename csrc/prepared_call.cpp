@@ -12,6 +12,7 @@ namespace pytriton_ops {
 namespace {
 
 PyObject* launch_observer = nullptr;
+thread_local uint64_t launches_in_thread = 0;
 
 // Frees them when the call ends. torch's allocator reuses memory only in the order of its stream.
 class Workspaces {
@@ -84,6 +85,8 @@ void PreparedCall::observe_launches(py::object observer) {
   launch_observer = observer.is_none() ? nullptr : observer.release().ptr();
 }
 
+uint64_t PreparedCall::launch_count() { return launches_in_thread; }
+
 uint64_t PreparedCall::read(PyObject* value, Reading reading) const {
   if (reading == Reading::kAddress && !PyLong_Check(value)) return tensors_.address_of(value);
   uint64_t word = 0;
@@ -105,6 +108,7 @@ void PreparedCall::launch(const LaunchStep& step, PyObject* const* slots, Stream
     const py::gil_scoped_release launches_may_block;
     step.launcher.run(stream, words.data());
   }
+  ++launches_in_thread;
   if (launch_observer) py::handle{launch_observer}(step.launcher.kernel().name);
 }
 

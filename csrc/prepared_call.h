@@ -38,6 +38,9 @@ class PreparedCall {
   // Returns the tuple of results.
   pybind11::object run(PyObject* const* arguments, size_t count);
 
+  // How many kernels this thread has launched, by which a report knows that a call ran on them.
+  static uint64_t launch_count();
+
   // For tests. Unless it is None, the observer is called with the name of each kernel launched.
   static void observe_launches(pybind11::object observer);
 
