@@ -8,7 +8,8 @@ import os
 import sys
 from pathlib import Path
 
-from pytriton_ops.run.import_hook import when_imported
+from wrapt import register_post_import_hook
+
 from tests.oracles import te_library
 
 PACKAGE = Path(sys.prefix, "te-python")
@@ -36,14 +37,14 @@ def install():
     sys.path.append(str(PACKAGE))
     sys.modules["transformer_engine_torch"] = binding.module()
     sys.modules["transformer_engine.jax"] = None
-    when_imported("transformer_engine.common", _load_no_binding)
-    when_imported("transformer_engine.pytorch.quantization", allow_every_recipe)
+    register_post_import_hook(_load_no_binding, "transformer_engine.common")
+    register_post_import_hook(allow_every_recipe, "transformer_engine.pytorch.quantization")
 
 
-def allow_every_recipe():
+def allow_every_recipe(quantization):
     """A matrix product that dequantises needs no Blackwell."""
-    sys.modules["transformer_engine.pytorch.quantization"]._MXFP8_SUPPORT = True, ""
+    quantization._MXFP8_SUPPORT = True, ""
 
 
-def _load_no_binding():
-    sys.modules["transformer_engine.common"].load_framework_extension = lambda framework: None
+def _load_no_binding(common):
+    common.load_framework_extension = lambda framework: None

@@ -41,7 +41,7 @@ def kernels_without_ptx(monkeypatch):
         monkeypatch.setattr(tex, "quantize", quantizing.quantize)
         monkeypatch.setattr(tex, "dequantize", quantizing.dequantize)
         monkeypatch.setenv("NVTE_UNFUSED_FP8_UPDATE", "1")
-        te_stand_in.allow_every_recipe()
+        te_stand_in.allow_every_recipe(te.quantization)
 
 
 def normal(*shape, seed=0):
