@@ -12,6 +12,7 @@ import gpusim
 
 TESTS = Path(__file__).parent
 LONG = TESTS / "long"
+STACKS = TESTS / "stacks"  # left to `make test-stacks`, and its long cases to `make test-long`
 CACHE = TESTS.parent / "build" / "test-cache"
 
 os.environ["PYTRITON_OPS_CACHE_DIR"] = str(CACHE / "kernels")
@@ -71,7 +72,8 @@ def pytest_report_header():
 
 def pytest_ignore_collect(collection_path, config):
     # pytest does not ask about a path that was named on the command line.
-    return True if collection_path == LONG and not config.getoption("with_long") else None
+    is_left_out = collection_path in (LONG, STACKS) and not config.getoption("with_long")
+    return True if is_left_out else None
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
