@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from pytriton_ops.integrations.part import Part
 
 _INHERITED = object()
@@ -111,10 +113,13 @@ class Patch:
     def on_undo(self, step: Callable[[], None]) -> None:
         self._undo_steps.append(step)
 
-    def replace(self, part: Part, owner: Any, name: str, ours: Callable[..., Any]) -> None:
+    def replace(
+        self, part: Part, owner: Any, name: str, ours: Callable[..., Any], ends_graph: bool = False
+    ) -> None:
         """Replaces a class's method, or a module's function in every module that holds it.
 
         `ours` is called with the stock function first. What stands in its place has its signature.
+        With `ends_graph`, torch's compiler does not look inside.
         """
         stock, is_in_place = getattr(owner, name), [True]
 
@@ -124,6 +129,9 @@ class Patch:
             if is_in_place:
                 return ours(stock, *arguments, **keywords)
             return stock(*arguments, **keywords)
+
+        if ends_graph:
+            replacement = torch.compiler.disable(replacement)
 
         def displaced_by() -> str | None:
             found = inspect.unwrap(getattr(owner, name), stop=lambda each: each is replacement)

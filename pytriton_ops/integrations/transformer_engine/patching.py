@@ -1,72 +1,49 @@
-"""Rebinds TE's three RMSNorm functions, wherever a module holds them."""
+"""Replaces TE's three RMSNorm functions, wherever a module holds them."""
 
-import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, ClassVar
+from functools import partial
 
-import torch
+import transformer_engine.pytorch  # noqa: F401  # it loads the binding
 import transformer_engine_torch as binding
 
-from pytriton_ops.integrations.transformer_engine.functions import NormFunctions
+from pytriton_ops.integrations.patch import Patch, Unsupported
 from pytriton_ops.integrations.transformer_engine.report import PatchReport
-from pytriton_ops.integrations.transformer_engine.version import require_known_version
 from pytriton_ops.runtime.backends import Backend, check_backend_name
 
-_NAMES = ("rmsnorm_fwd", "rmsnorm_bwd", "rmsnorm_bwd_add")
-
-Functions = dict[str, Callable[..., Any]]
+LIBRARY = "Transformer Engine"
 
 
-class Patch:
-    """What `patch` returns. As a context manager, it calls `undo` on leaving.
-
-    Attributes:
-        report: Which calls ran on our kernels, and why the others did not.
-    """
-
-    _in_place: ClassVar["Patch | None"] = None
-
-    def __init__(self, backend: Backend | None) -> None:
-        self.report = PatchReport()
-        self._theirs: Functions = {name: getattr(binding, name) for name in _NAMES}
-        functions = NormFunctions(self._theirs, self.report, backend)
-        # TE's functions end a compiled graph, and so must these, which count their calls.
-        self._ours = {name: torch.compiler.disable(getattr(functions, name)) for name in _NAMES}
-        _rebind(self._theirs, self._ours)
-        Patch._in_place = self
-
-    def undo(self) -> None:
-        """Puts TE's own functions back. A second call does nothing."""
-        if Patch._in_place is self:
-            _rebind(self._ours, self._theirs)
-            Patch._in_place = None
-
-    def __enter__(self) -> "Patch":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.undo()
-
-
-def patch(*, backend: Backend | None = None) -> Patch:
+def patch(*, backend: Backend | None = None, self_check: bool = True) -> Patch:
     """Runs the RMSNorm of every TE module on our kernels, in models that are already built too.
 
     Args:
         backend: "cuda", "triton" or "torch". By default `PYTRITON_OPS_BACKEND`, else the best.
+        self_check: Whether each function, and each FP8 recipe, is compared with TE's once.
     """
-    require_known_version()
+    return make_patch(backend=backend, self_check=self_check).apply()
+
+
+def make_patch(*, backend: Backend | None = None, self_check: bool = True) -> Patch:
+    """The patch, not yet in place."""
     check_backend_name(backend)
-    if Patch._in_place is not None:
-        raise RuntimeError(
-            "Transformer Engine is already patched; expected undo() on the earlier patch first"
-        )
-    return Patch(backend)
+    report = PatchReport()
+    add_parts = partial(_add_parts, report, backend)
+    return Patch(add_parts, LIBRARY, report=report, self_check=self_check)
 
 
-def _rebind(old: Functions, new: Functions) -> None:
-    """TE imports these by name, so replacing only the binding's would miss every forward."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            namespace = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
-            namespace.update({name: new[name] for name in old if namespace.get(name) is old[name]})
+def _add_parts(report: PatchReport, backend: Backend | None, patch: Patch) -> None:
+    """Each import is inside its part, since a release may lack what the module needs."""
+    functions = None
+    for name in ("rmsnorm_fwd", "rmsnorm_bwd", "rmsnorm_bwd_add"):
+        with patch.part(name) as part:
+            from pytriton_ops.integrations.transformer_engine.functions import NormFunctions
+
+            functions = functions or NormFunctions(report, backend)
+            ours = functions.in_place_of(name, getattr(binding, name))
+            patch.replace(part, binding, name, ours, ends_graph=True)  # as a C++ function does
+    with patch.part("the FP8 output") as part:
+        from pytriton_ops.integrations.transformer_engine.fp8_output import Fp8Output
+
+        if functions is None or report.parts["rmsnorm_fwd"].why_absent:
+            raise Unsupported("it is written by rmsnorm_fwd, which could not be replaced")
+        functions.fp8_output = Fp8Output(part, report)
+        part.watchers += report.parts["rmsnorm_fwd"].watchers

@@ -3,13 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from pytriton_ops.integrations import comparison
+from pytriton_ops.integrations.patch import Report
 
-@dataclass(frozen=True)
-class PatchReport:
+
+@dataclass(eq=False, repr=False)
+class PatchReport(Report):
     """Counts of calls, which grow as the model runs. Replays of a CUDA graph make no calls.
 
     Attributes:
-        served: Those that ran on our kernels, by the name of TE's function.
+        served: Those that we ran, by the name of TE's function.
         fused: The served forwards that also quantised, by scaling.
         quantized_by_te: The served forwards that TE's quantiser followed, by reason.
         returned_to_te: Those that ran on TE's kernels, by reason.
@@ -20,11 +23,12 @@ class PatchReport:
     quantized_by_te: Counter[str] = field(default_factory=Counter)
     returned_to_te: Counter[str] = field(default_factory=Counter)
 
-    def __str__(self) -> str:
-        served, returned = self.served.total(), self.returned_to_te.total()
-        lines = [f"Served {served} calls, and returned {returned} to TE."]
-        lines += [f"  served {n}: {name}" for name, n in self.served.items()]
-        lines += [f"  fused with FP8 {n}: {scaling} scaling" for scaling, n in self.fused.items()]
-        lines += [f"  quantised by TE {n}: {why}" for why, n in self.quantized_by_te.items()]
-        lines += [f"  returned to TE {n}: {why}" for why, n in self.returned_to_te.items()]
-        return "\n".join(lines)
+    def __repr__(self) -> str:
+        fused = [f"  fused {calls}: {scaling} scaling" for scaling, calls in self.fused.items()]
+        return "\n".join([super().__repr__(), *fused])  # the FP8 output is the last part
+
+
+def count(counter: Counter[str], key: str) -> None:
+    """The check of another library's part may call TE, and is no call of the model's."""
+    if not comparison.is_running():
+        counter[key] += 1

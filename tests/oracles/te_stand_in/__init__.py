@@ -11,6 +11,7 @@ from pathlib import Path
 from wrapt import register_post_import_hook
 
 from tests.oracles import te_library
+from tests.support.releases import folder_of
 
 PACKAGE = Path(sys.prefix, "te-python")
 
@@ -21,8 +22,11 @@ def unavailable_reason():
     return None
 
 
-def install():
-    """Call it in a process of its own: Megatron behaves differently once it can import TE."""
+def install(version=None):
+    """Call it in a process of its own: Megatron behaves differently once it can import TE.
+
+    The norm kernels are those of the release that we develop against, whatever the `version`.
+    """
     from tests.oracles.te_stand_in import binding
 
     te_library.open_library()
@@ -34,8 +38,11 @@ def install():
         NVTE_FUSED_ATTN="0",
         NVTE_MASKED_SOFTMAX_FUSION="0",
     )
-    sys.path.append(str(PACKAGE))
-    sys.modules["transformer_engine_torch"] = binding.module()
+    package = PACKAGE if version is None else folder_of("transformer-engine", version)
+    sys.path.append(str(package))
+    sys.modules["transformer_engine_torch"] = binding.module(
+        package / "transformer_engine" / "pytorch"
+    )
     sys.modules["transformer_engine.jax"] = None
     register_post_import_hook(_load_no_binding, "transformer_engine.common")
     register_post_import_hook(allow_every_recipe, "transformer_engine.pytorch.quantization")
@@ -43,7 +50,7 @@ def install():
 
 def allow_every_recipe(quantization):
     """A matrix product that dequantises needs no Blackwell."""
-    quantization._MXFP8_SUPPORT = True, ""
+    quantization.check_mxfp8_support = lambda: (True, "")
 
 
 def _load_no_binding(common):

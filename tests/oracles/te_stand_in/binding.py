@@ -1,5 +1,6 @@
 """The module that stands in for `transformer_engine_torch`."""
 
+import re
 from collections import Counter
 from enum import IntEnum
 from types import ModuleType
@@ -7,7 +8,7 @@ from types import ModuleType
 import torch
 
 from tests.oracles import te_library
-from tests.oracles.te_stand_in import quantizing
+from tests.oracles.te_stand_in import activations, allocating, quantizing
 from tests.oracles.te_stand_in.matrix_product import generic_gemm, grouped_gemm
 
 NORM_CALLS = Counter()  # those that reached TE's kernels
@@ -22,10 +23,13 @@ _EXACT_ENUMS = {
         "kBFloat16": 6,
         "kFloat8E4M3": 7,
         "kFloat8E5M2": 8,
+        "kFloat8E8M0": 9,
         "kFloat4E2M1": 10,
+        "kFloat8UE5M3": 11,
     },
     "NVTE_Fused_Attn_Backend": {
         "NVTE_No_Backend": -1,
+        "NVTE_F16_max512_seqlen": 0,
         "NVTE_F16_arbitrary_seqlen": 1,
         "NVTE_FP8": 2,
     },
@@ -42,14 +46,16 @@ _EXACT_ENUMS = {
 }
 
 
-def module():
+def module(package):
     """Any function that is not written here can be imported, and raises when it is called."""
     binding = ModuleType("transformer_engine_torch")
     vars(binding).update(
-        {name: IntEnum(name, members) for name, members in _EXACT_ENUMS.items()},
+        _enums_of(package),
         rmsnorm_fwd=_forward,
         rmsnorm_bwd=lambda dy, x, *rest: _backward("rmsnorm_bwd", dy, x, None, *rest),
         rmsnorm_bwd_add=lambda *arguments: _backward("rmsnorm_bwd_add", *arguments),
+        swiglu=activations.swiglu,
+        dswiglu=activations.dswiglu,
         generic_gemm=generic_gemm,
         te_general_grouped_gemm=grouped_gemm,
         quantize=quantizing.quantize,
@@ -58,7 +64,7 @@ def module():
         fused_multi_row_unpadding=_resize_groups,
         get_num_cublas_streams=lambda: 1,
         dequantize=quantizing.dequantize,
-        create_empty_quantized_tensor=quantizing.create_empty,
+        create_empty_quantized_tensor=allocating.create_empty,
         fp8_transpose=quantizing.transpose,
         swap_first_dims=quantizing.swap_first_dims,
         get_cudnn_version=lambda: 92400,
@@ -69,6 +75,20 @@ def module():
     written = [name for name in vars(binding) if not name.startswith("_")]
     binding.__all__ = [*written, "layernorm_fwd", "layernorm_bwd"]
     return binding
+
+
+def _enums_of(package):
+    """Members come and go. A release's Python names all of its binding's, and asserts so."""
+    source = "".join(
+        (package / file).read_text() for file in ("constants.py", "cpp_extensions/fused_attn.py")
+    )
+    named = {*re.findall(r"\w+", source), "kFloat4E2M1"}
+    return {
+        name: IntEnum(
+            name, {key: n for key, n in members.items() if key in named or name.startswith("FP8")}
+        )
+        for name, members in _EXACT_ENUMS.items()
+    }
 
 
 class _AnyMembers(type):
@@ -110,7 +130,7 @@ def _forward(x, weight, eps, ln_out, quantizer, otype, sm_margin, zero_centered_
         sm_margin=sm_margin,
     )
     if quantizer is not None:
-        out = quantizer.make_empty(y.shape, dtype=dtype, device=y.device)
+        out = allocating.create_empty(quantizer, y.shape, dtype, y.device)
         return [quantizing.quantize(y, quantizer, out), None, rstd]
     return [y if ln_out is None else ln_out.copy_(y), None, rstd]
 
@@ -118,7 +138,7 @@ def _forward(x, weight, eps, ln_out, quantizer, otype, sm_margin, zero_centered_
 def _backward(name, dy, x, add, rstd, weight, sm_margin, zero_centered_gamma):
     NORM_CALLS[name] += 1
     options = {"add": add, "zero_centered_gamma": zero_centered_gamma, "sm_margin": sm_margin}
-    return list(te_library.rmsnorm_backward(dy, x, rstd, weight, **options))
+    return list(te_library.rmsnorm_backward(dy.reshape(x.shape), x, rstd, weight, **options))
 
 
 def _resize_groups(source, destination, rows, new_rows):

@@ -1,43 +1,25 @@
-"""The binding's functions for quantised tensors, in plain torch.
-
-TE's own Python allocates the tensors, so their shapes are not this file's opinion.
-"""
+"""The binding's functions for quantised tensors, in plain torch."""
 
 import torch
 import torch.distributed as dist
 
 from tests.oracles import fp8_recipes
+from tests.oracles.te_stand_in.allocating import create_empty
 
 _BLOCK_FIELDS = ("_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
 _TENSOR_FIELDS = ("_data", "_scale_inv", "_transpose", "_scale_inv")
 
 
 def torch_dtype(te_dtype):
-    from transformer_engine.pytorch.constants import DType, TE_DType_To_Torch
+    from transformer_engine.pytorch.constants import TE_DType_To_Torch
 
-    return TE_DType_To_Torch[DType.cast(te_dtype)]
-
-
-def create_empty(quantizer, shape, dtype, device, pin_memory):
-    import transformer_engine.pytorch as te
-
-    shape, describer = tuple(shape), quantizer
-    if type(quantizer) is te.Float8Quantizer:  # it has no description of its own
-        describer = te.Float8CurrentScalingQuantizer(
-            quantizer.dtype, device, **quantizer.get_usages()
-        )
-        describer.internal = quantizer.internal
-    context = describer.create_metadata(shape, dtype=dtype)
-    context["nontensor_kwargs"]["quantizer"] = quantizer
-    inner = describer.alloc_tensors(shape, device=device)
-    strides = torch.empty(shape, device="meta").stride()
-    return context["cls"].__tensor_unflatten__(inner, context, shape, strides)
+    return TE_DType_To_Torch[int(te_dtype)]
 
 
 @torch.no_grad()
 def quantize(tensor, quantizer, output=None, noop=None):
     if output is None:
-        output = quantizer.make_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        output = create_empty(quantizer, tensor.shape, tensor.dtype, tensor.device)
     elif noop is not None and noop.item():
         return output
     matrix = tensor.detach().reshape(-1, tensor.shape[-1])
@@ -59,7 +41,7 @@ def _reference(matrix, quantizer, output):
     if kind == "Float8Quantizer":
         quantizer.amax.copy_(quantizer.amax.maximum(fp8_recipes.amax_of(matrix)[0]))
         return fp8_recipes.delayed(matrix, quantizer.scale, fp8_dtype)
-    if kind == "MXFP8Quantizer" and not quantizer.with_2d_quantization:
+    if kind == "MXFP8Quantizer" and not getattr(quantizer, "with_2d_quantization", False):
         swizzled = output._with_gemm_swizzled_scales
         return fp8_recipes.mxfp8(matrix, fp8_dtype, swizzled_scales=swizzled)
     if kind not in ("Float8CurrentScalingQuantizer", "Float8BlockQuantizer"):

@@ -1,6 +1,7 @@
 """Our kernels under TE's modules. CI runs this over the stand-in, and `make test-te` over TE."""
 
 # ruff: noqa: E402
+import inspect
 import sys
 import types
 import weakref
@@ -13,13 +14,13 @@ from tests.system.te_modules.importing import import_te
 
 te = import_te()
 
-import transformer_engine
 import transformer_engine_torch as tex
 from transformer_engine.common import recipe as te_recipes
 
 import gpusim
 from pytriton_ops import quantized_rms_norm, rms_norm_forward
-from pytriton_ops.integrations.transformer_engine import patch, recipes
+from pytriton_ops.integrations import comparison
+from pytriton_ops.integrations.transformer_engine import functions, patch, patching, recipes
 from tests.oracles import te_stand_in
 from tests.oracles.te_stand_in import matrix_product, quantizing
 from tests.support.accuracy import assert_accurate, assert_same_bits, reference, relative_rms_error
@@ -66,8 +67,9 @@ def quantizer_for(scaling, dtype=E4M3, **fields):
     return quantizer
 
 
-def forward(quantizer, ln_out=None, zero_centered=False):
-    return tex.rmsnorm_fwd(*inputs(), 1e-5, ln_out, quantizer, BF16, 0, zero_centered)
+def forward(quantizer, ln_out=None, rows=(ROWS,)):
+    x, weight = inputs()
+    return tex.rmsnorm_fwd(x.view(*rows, WIDTH), weight, 1e-5, ln_out, quantizer, BF16, 0, False)
 
 
 def assert_only_ours(activity):
@@ -99,12 +101,114 @@ def test_every_name_is_rebound_and_put_back(monkeypatch):
         assert tex.rmsnorm_fwd is not theirs["rmsnorm_fwd"]
 
 
-def test_refusals(monkeypatch):
+def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="backend is 'hip'"):
         patch(backend="hip")
-    monkeypatch.setattr(transformer_engine, "__version__", "2.200.0")
-    with pytest.raises(ImportError, match=r"version 2\.200\.0.* only 2\.20\.x"):
-        patch()
+
+
+def one_step():
+    norm = te.RMSNorm(WIDTH, dtype=torch.bfloat16)
+    x = inputs()[0].requires_grad_()
+    (y := norm(x)).backward(normal(ROWS, WIDTH, seed=2))
+    return y, x.grad
+
+
+def checks_of(patched):
+    return [part.check for part in patched.report.parts.values()]
+
+
+def test_the_first_forward_checks_all_three_functions_once():
+    with patch() as patched:
+        forward(None)
+        assert checks_of(patched) == ["passed", "passed", "passed", "not checked"]
+        with record() as activity:
+            one_step()
+    assert_only_ours(activity)
+    assert [part.on_kernels for part in patched.report.parts.values()] == [2, 1, 0, 0]
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_a_function_that_means_something_else_stays_tes(monkeypatch, name):
+    stock = getattr(tex, name)
+
+    def scaled(*arguments):
+        first, *rest = stock(*arguments)
+        return [1.1 * first, *rest]
+
+    for holder in namespaces_with(stock):
+        monkeypatch.setattr(sys.modules[holder], name, scaled)
+    expected = one_step()[NAMES.index(name)]
+    with patch() as patched, pytest.warns(UserWarning, match=f"{name} .* is off by 0.09"):
+        assert_same_bits(one_step()[NAMES.index(name)], expected)
+    assert patched.report.returned_to_te == {"its check failed": 1}
+    assert set(patched.report.served) == set(NAMES[:2]) - {name}
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_one_switch_turns_every_check_off(monkeypatch, by_variable):
+    monkeypatch.setenv("PYTRITON_OPS_SELF_CHECK", "0" if by_variable else "1")
+    quantizer, (x, weight) = quantizer_for("block"), inputs()
+    with patch(self_check=by_variable) as patched, no_synchronisation():
+        tex.rmsnorm_fwd(x, weight, 1e-5, None, quantizer, BF16, 0, False)
+    assert checks_of(patched) == 4 * ["not checked: it is switched off"]
+    assert patched.report.fused == {"block": 1}
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_a_recompute_is_fused_though_no_check_runs_in_a_backward(monkeypatch, use_reentrant):
+    layer = te.LayerNormLinear(
+        WIDTH, WIDTH, bias=False, normalization="RMSNorm", params_dtype=torch.bfloat16
+    )
+    x = normal(128, WIDTH).requires_grad_()
+    with patch() as patched:
+        with te.autocast(recipe=te_recipes.Float8BlockScaling()):
+            out = te.checkpoint(layer, x, use_reentrant=use_reentrant)
+        monkeypatch.setattr(comparison, "first_difference", None)
+        out.backward(x.detach())
+    assert patched.report.fused == {"block": 2} and not patched.report.fell_back
+
+
+def test_a_release_that_lacks_a_function_or_adds_an_argument(monkeypatch):
+    without = types.ModuleType("binding")
+    without.rmsnorm_fwd, without.rmsnorm_bwd = tex.rmsnorm_fwd, lambda *_, fast: "TE's"
+    monkeypatch.setitem(sys.modules, "binding", without)
+    monkeypatch.setattr(patching, "binding", without)
+    with pytest.warns(UserWarning) as warned, patch() as patched:
+        forward(quantizer_for("block"))
+        assert without.rmsnorm_bwd(*range(6), fast=True) == "TE's"
+    assert "has no attribute 'rmsnorm_bwd_add'" in str(warned[0].message)
+    assert patched.report.returned_to_te == {"it was called with arguments that we do not know": 1}
+    assert patched.report.fused == {"block": 1}
+
+
+def test_a_release_whose_fp8_we_cannot_read_keeps_our_plain_norms(monkeypatch):
+    monkeypatch.setitem(sys.modules, f"{patching.__package__}.fp8_output", None)
+    with pytest.warns(UserWarning, match="the FP8 output"), patch() as patched:
+        forward(None), forward(quantizer_for("block"))
+    assert patched.report.served == {"rmsnorm_fwd": 1}
+    assert patched.report.returned_to_te == {"the FP8 output is left to TE": 1}
+
+
+def test_a_quantizer_that_lacks_a_field_goes_to_te(monkeypatch):
+    del (quantizer := quantizer_for("current")).amax_epsilon
+    assert_not_fused(monkeypatch, quantizer, "quantiser differs.*amax_epsilon")
+
+
+def test_a_replaced_function_keeps_its_signature_and_keywords(monkeypatch):
+    def theirs(input, weight, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma):
+        raise AssertionError
+
+    monkeypatch.setattr(tex, "rmsnorm_fwd", theirs)
+    arguments = inspect.signature(theirs).bind(*inputs(), 1e-5, None, None, BF16, 0, False)
+    with patch(self_check=False):
+        assert inspect.signature(tex.rmsnorm_fwd) == inspect.signature(theirs)
+        assert_same_bits(tex.rmsnorm_fwd(**arguments.arguments)[0], rms_norm_forward(*inputs())[0])
+
+
+def test_a_displaced_function_says_so():
+    with patch() as patched, mock.patch.object(tex, "rmsnorm_fwd", normal):
+        displaced = [part.displaced_by for part in patched.report.parts.values()]
+    assert displaced == [f"{__name__}.normal", None, None, f"{__name__}.normal"]
 
 
 @pytest.mark.parametrize("zero_centered", [False, True])
@@ -112,15 +216,11 @@ def test_a_norm_that_is_already_built(backend, zero_centered):
     (x, weight), dy = inputs(), normal(ROWS, WIDTH, seed=2)
     norm = te.RMSNorm(WIDTH, dtype=torch.bfloat16, zero_centered_gamma=zero_centered, sm_margin=8)
     norm.weight.data.copy_(weight)
-    with patch(backend=backend) as patched, record() as activity:
+    with patch(backend=backend, self_check=False) as patched, record() as activity:
         y = norm(x.requires_grad_())
         y.backward(dy)
     assert_only_ours(activity)
-    assert str(patched.report).splitlines() == [
-        "Served 2 calls, and returned 0 to TE.",
-        "  served 1: rmsnorm_fwd",
-        "  served 1: rmsnorm_bwd",
-    ]
+    assert patched.report.served == {"rmsnorm_fwd": 1, "rmsnorm_bwd": 1}
     expected = reference(x, weight, dy, zero_centered_gamma=zero_centered)
     assert_accurate(y, expected.y)
     assert_accurate(x.grad, expected.dx)
@@ -196,17 +296,19 @@ def test_a_norm_inside_a_linear_layer(precision):
         ("mxfp8", {"optimize_for_gemm": True}),
     ],
 )
-def test_a_fused_result_is_the_tensor_that_te_would_make(scaling, fields):
+@pytest.mark.parametrize("rows", [(ROWS,), (ROWS // 2, 2)])
+def test_a_fused_result_is_the_tensor_that_te_would_make(scaling, fields, rows):
     quantizer = quantizer_for(scaling, **fields)
     with patch(backend="cuda") as patched:
-        forward(quantizer)
+        forward(quantizer, rows=rows)
         with record() as activity:
-            out, _, rstd = forward(quantizer)
+            out, _, rstd = forward(quantizer, rows=rows)
     assert patched.report.fused == {scaling: 2}
     assert_only_ours(activity)
 
     y, expected_rstd = rms_norm_forward(*inputs())
     assert_same_bits(rstd, expected_rstd)
+    y = y.view(*rows, WIDTH)
     empty = quantizer.make_empty(y.shape, dtype=y.dtype)
     assert (type(out), out.size(), out._dtype) == (type(empty), y.shape, y.dtype)
     assert vars(out).keys() == vars(empty).keys()
@@ -233,10 +335,12 @@ def test_delayed_scaling_agrees_with_the_bindings_own_forward(monkeypatch):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_te_can_free_a_result_by_emptying_its_tensors(scaling):
-    with patch():
-        out, _, rstd = forward(quantizer_for(scaling, internal=True))
-    tensors = [each for each in (*vars(out).values(), rstd) if isinstance(each, torch.Tensor)]
+@pytest.mark.parametrize("rows", [(ROWS,), (ROWS // 2, 2)])
+def test_te_can_free_a_result_by_emptying_its_tensors(scaling, rows):
+    with patch(self_check=False):
+        out, _, rstd = forward(quantizer_for(scaling, internal=True), rows=rows)
+        y = forward(None, rows=rows)[0]
+    tensors = [each for each in (*vars(out).values(), rstd, y) if isinstance(each, torch.Tensor)]
     storages = [weakref.ref(each.untyped_storage()) for each in tensors]
     for each in tensors:
         each.data = torch.empty(0, dtype=each.dtype, device="cuda")
@@ -304,28 +408,34 @@ def never_swizzled(*args, **kwargs):
 @pytest.mark.parametrize(
     ("scaling", "fault", "message"),
     [
-        ("delayed", changed("data", two_steps_off), "in _data"),
-        ("delayed", changed("scale_inv", torch.reciprocal), "in _scale_inv"),
-        ("delayed", without_amax, "in amax"),
-        ("current", changed("data", one_step_off), "in _data"),
-        ("current", mock.Mock(side_effect=RuntimeError("no\nkernel")), "not be checked: no$"),
-        ("block", changed("columnwise_scale_inv", scrambled), "in _columnwise_scale_inv"),
-        ("block", changed("columnwise_data", lambda data: data.T), "shape or dtype"),
-        ("block", changed("scale_inv", lambda scales: scales.flip(1)), "in _rowwise_scale_inv"),
-        ("mxfp8", changed("columnwise_data", scrambled), "in _columnwise_data"),
-        ("mxfp8", never_swizzled, "in _rowwise_scale_inv"),
+        ("delayed", changed("data", two_steps_off), " _data differs"),
+        ("delayed", changed("scale_inv", torch.reciprocal), " _scale_inv differs"),
+        ("delayed", without_amax, "amax is off"),
+        ("current", changed("data", one_step_off), " _data differs"),
+        ("current", mock.Mock(side_effect=RuntimeError("no\nkernel")), "raised RuntimeError: no$"),
+        ("block", changed("columnwise_scale_inv", scrambled), "_columnwise_scale_inv differs"),
+        ("block", changed("columnwise_data", lambda data: data.T.contiguous().T), "or dtype"),
+        (
+            "block",
+            changed("scale_inv", lambda scales: scales.flip(1)),
+            "_rowwise_scale_inv differs",
+        ),
+        ("mxfp8", changed("columnwise_data", scrambled), "_columnwise_data differs"),
+        ("mxfp8", never_swizzled, "_rowwise_scale_inv differs"),
     ],
 )
 def test_a_fault_in_the_fused_output_never_reaches_the_model(monkeypatch, scaling, fault, message):
     monkeypatch.setattr(recipes, "quantized_rms_norm", fault)
-    assert_not_fused(monkeypatch, quantizer_for(scaling, optimize_for_gemm=True), message)
+    report = assert_not_fused(monkeypatch, quantizer_for(scaling, optimize_for_gemm=True), message)
+    assert report.parts["the FP8 output"].check.startswith(f"failed: with {scaling} scaling")
 
 
 def assert_not_fused(monkeypatch, quantizer, message, *, by_te=None):
     """TE's quantiser follows our norm where that is TE's own path, and otherwise TE serves."""
     if by_te is None:
         by_te = isinstance(quantizer, te.Float8Quantizer | te.Float8CurrentScalingQuantizer)
-    monkeypatch.setattr(tex, "rmsnorm_fwd", theirs := mock.Mock())
+    stock, theirs = tex.rmsnorm_fwd, mock.Mock()
+    monkeypatch.setattr(tex, "rmsnorm_fwd", lambda *a: (stock if a[4] is None else theirs)(*a))
     with patch() as patched, pytest.warns(UserWarning, match=message) as warned:
         out, again = forward(quantizer), forward(quantizer)
     report = patched.report
@@ -337,6 +447,7 @@ def assert_not_fused(monkeypatch, quantizer, message, *, by_te=None):
     else:
         expected = quantizer.quantize_impl(rms_norm_forward(*inputs())[0])
         assert_same_bits(out[0]._rowwise_data, expected._rowwise_data)
+    return report
 
 
 @pytest.mark.parametrize("scaling", ["delayed", "block"])
@@ -344,7 +455,7 @@ def test_nothing_is_checked_during_a_capture(monkeypatch, scaling):
     quantizer = quantizer_for(scaling)
     capturing = mock.Mock(return_value=True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)
-    assert_not_fused(monkeypatch, quantizer, "while a CUDA graph is captured")
+    assert_not_fused(monkeypatch, quantizer, "the call was being captured")
     with patch() as patched, pytest.warns(UserWarning, match="captured"):
         for capturing.return_value in (True, False, True):
             forward(quantizer)
@@ -372,23 +483,22 @@ def test_an_output_buffer_goes_to_te():
     with patch() as patched, pytest.warns(UserWarning, match="output buffer"):
         assert forward(None, ln_out=buffer)[0] is buffer
     assert_accurate(buffer, reference(*inputs(), buffer).y)
-    assert str(patched.report).splitlines() == [
-        "Served 0 calls, and returned 1 to TE.",
-        "  returned to TE 1: the caller gave an output buffer",
-    ]
+    assert patched.report.returned_to_te == {"the caller gave an output buffer": 1}
+    assert "  1 not: the caller gave an output buffer" in str(patched.report).splitlines()
 
 
-@pytest.mark.parametrize("reason", ["IN_WTYPE", "sm_75", "not a matrix", "is quantised"])
+@pytest.mark.parametrize("reason", ["IN_WTYPE", "sm_75", "not a vector", "is quantised"])
 def test_all_three_functions_return_what_we_would_serve_worse(monkeypatch, reason):
     x, weight = inputs()
     if reason == "IN_WTYPE":
         monkeypatch.setenv("NVTE_ZERO_CENTERED_GAMMA_IN_WTYPE", "1")
         monkeypatch.setenv("NVTE_NORM_FWD_USE_CUDNN", "1")
     elif reason == "sm_75":
-        functions = "pytriton_ops.integrations.transformer_engine.functions"
-        monkeypatch.setattr(f"{functions}.why_not", lambda *_: "cuda:0 is sm_75")
+        monkeypatch.setattr(functions, "why_not", lambda *_: "cuda:0 is sm_75")
+    elif reason == "not a vector":
+        weight = weight[None]
     else:
-        x = x[None] if reason == "not a matrix" else quantizer_for("current")(x)
+        x = quantizer_for("current")(x)
     calls = {
         "rmsnorm_fwd": (x, weight, 1e-5, None, None, BF16, 8, True),
         "rmsnorm_bwd": ("dy", x, "rstd", weight, 8, True),
