@@ -12,6 +12,7 @@ from tests.oracles.te_stand_in import activations, allocating, quantizing
 from tests.oracles.te_stand_in.matrix_product import generic_gemm, grouped_gemm
 
 NORM_CALLS = Counter()  # those that reached TE's kernels
+QUANTIZED_NORMS = Counter()  # the forwards among them that had a quantiser, by its class
 
 # TE compares these with its own lists, or stores their numbers.
 _EXACT_ENUMS = {
@@ -59,6 +60,7 @@ def module(package):
         generic_gemm=generic_gemm,
         te_general_grouped_gemm=grouped_gemm,
         quantize=quantizing.quantize,
+        bgrad_quantize=quantizing.sum_and_quantize,
         split_quantize=quantizing.split_quantize,
         fused_multi_row_padding=_resize_groups,
         fused_multi_row_unpadding=_resize_groups,
@@ -130,6 +132,7 @@ def _forward(x, weight, eps, ln_out, quantizer, otype, sm_margin, zero_centered_
         sm_margin=sm_margin,
     )
     if quantizer is not None:
+        QUANTIZED_NORMS[type(quantizer).__name__] += 1
         out = allocating.create_empty(quantizer, y.shape, dtype, y.device)
         return [quantizing.quantize(y, quantizer, out), None, rstd]
     return [y if ln_out is None else ln_out.copy_(y), None, rstd]

@@ -32,6 +32,11 @@ def quantize(tensor, quantizer, output=None, noop=None):
     return output
 
 
+def sum_and_quantize(gradient, quantizer):
+    """The bias's gradient comes first."""
+    return [gradient.flatten(0, -2).sum(0), quantize(gradient, quantizer)]
+
+
 def split_quantize(tensor, sections, quantizers, disable_bulk_allocation=False):
     return [quantize(*pair) for pair in zip(tensor.split(sections), quantizers, strict=True)]
 
