@@ -1,25 +1,31 @@
 """Puts the fused RMSNorm into any torchtitan model, from the command line:
 
---override.imports pytriton_ops.integrations.torchtitan.fused_rms_norm
+--override pytriton_ops.integrations.torchtitan.fused_rms_norm
+
+In torchtitan 0.3 that option is `--override.imports`.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import spmd_types
 from torch import Tensor
-from torchtitan.config.override import derive, override
-from torchtitan.models.common import RMSNorm
 
-from pytriton_ops.norm import RMSNormFunction, check_settings, rms_norm
-from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.integrations.torchtitan.fused_norm import (
+    FusedNorm,
+    find_stock_norm,
+    register_override,
+)
+from pytriton_ops.integrations.torchtitan.reporting import report
+from pytriton_ops.norm import RMSNormFunction, rms_norm
 
-__all__ = ["FusedRMSNorm", "fused_rms_norm"]
+__all__ = ["FusedRMSNorm", "fused_rms_norm", "report"]
+
+_Stock: Any = find_stock_norm("common:RMSNorm")
 
 
 @spmd_types.register_decomposition(RMSNormFunction)
 def _shards_like(x: Tensor, residual: Tensor | None, weight: Tensor | None, settings: Any) -> Any:
-    """Tells --debug.spmd_typechecking how results are sharded. Its values are never computed."""
+    """Tells `debug.spmd_typechecking` how results are sharded. Its values are never computed."""
     # Detached, or checkpointing would count tensors that a recomputation does not save.
     total = x.detach() if residual is None else x.detach() + residual.detach()
     y = total * (total * total).sum(-1, keepdim=True).rsqrt()
@@ -27,30 +33,12 @@ def _shards_like(x: Tensor, residual: Tensor | None, weight: Tensor | None, sett
     return (y, total) if RMSNormFunction.returns_sum(settings) else y
 
 
-class FusedRMSNorm(RMSNorm):
+# Its sharding rules say "input", even where the stock forward is torch's and says "x".
+class FusedRMSNorm(FusedNorm, _Stock, stock=_Stock, input_name="input"):
     """torchtitan's RMSNorm on the fused kernels. Its state, sharding and init are unchanged."""
 
-    @dataclass(kw_only=True, slots=True)
-    class Config(RMSNorm.Config):
-        sm_margin: int = 0
-        backend: Backend | None = None
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        check_settings(config.eps, sm_margin=config.sm_margin, backend=config.backend)
-        self.sm_margin = config.sm_margin
-        self.backend = config.backend
-
-    def forward(self, input: Tensor) -> Tensor:  # torchtitan's sharding rules go by this name
-        return rms_norm(
-            input, self.weight, self.eps, sm_margin=self.sm_margin, backend=self.backend
-        )
+    def _fused(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, **self._options)
 
 
-# Subclasses, such as RMSGainCenterNorm, compute something else.
-@override(target=RMSNorm.Config, exact=True, description="pytriton_ops' fused RMSNorm")
-def fused_rms_norm(
-    config: RMSNorm.Config, *, sm_margin: int = 0, backend: Backend | None = None
-) -> FusedRMSNorm.Config:
-    """The override. Its options are those of `rms_norm`, given as JSON after an equals sign."""
-    return derive(config, FusedRMSNorm.Config, sm_margin=sm_margin, backend=backend)
+fused_rms_norm = register_override(FusedRMSNorm, f"{__name__}.fused_rms_norm")

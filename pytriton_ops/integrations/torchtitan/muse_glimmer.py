@@ -1,38 +1,29 @@
 """The override for the norm of torchtitan's Muse Glimmer."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torchtitan.config.override import derive, override
-from torchtitan.models.muse_glimmer.model import RMSGainCenterNorm
 
-from pytriton_ops.norm import check_settings, rms_norm
-from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.integrations.torchtitan.fused_norm import (
+    FusedNorm,
+    find_stock_norm,
+    register_override,
+)
+from pytriton_ops.norm import rms_norm
 
 __all__ = ["FusedRMSGainCenterNorm", "fused_gain_center_norm"]
 
+_Stock: Any = find_stock_norm("muse_glimmer.model:RMSGainCenterNorm")
 
-class FusedRMSGainCenterNorm(RMSGainCenterNorm):
+
+class FusedRMSGainCenterNorm(FusedNorm, _Stock, stock=_Stock):
     """(weight + gain_center) * norm(x) on the fused kernels."""
 
-    @dataclass(kw_only=True, slots=True)
-    class Config(RMSGainCenterNorm.Config):
-        sm_margin: int = 0
-        backend: Backend | None = None
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.options: dict[str, Any] = {"sm_margin": config.sm_margin, "backend": config.backend}
-        check_settings(config.eps, **self.options)
-
-    def forward(self, x: Tensor) -> Tensor:
+    def _fused(self, x: Tensor) -> Tensor:
         # torchtitan rounds this sum to the weight's dtype, which zero_centered_gamma would not.
-        return rms_norm(x, self.weight + self.gain_center, self.eps, **self.options)
+        return rms_norm(x, self.weight + self.gain_center, self.eps, **self._options)
 
 
-@override(target=RMSGainCenterNorm.Config, exact=True, description="pytriton_ops' fused RMSNorm")
-def fused_gain_center_norm(
-    config: RMSGainCenterNorm.Config, *, sm_margin: int = 0, backend: Backend | None = None
-) -> FusedRMSGainCenterNorm.Config:
-    return derive(config, FusedRMSGainCenterNorm.Config, sm_margin=sm_margin, backend=backend)
+fused_gain_center_norm = register_override(
+    FusedRMSGainCenterNorm, f"{__name__}.fused_gain_center_norm"
+)

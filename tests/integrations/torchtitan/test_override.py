@@ -39,6 +39,7 @@ def test_eps_init_and_the_output_dtype_are_torchtitans(backend, has_weight):
     config = RMSNorm.Config(
         normalized_shape=tiny.DIM, eps=0.5, elementwise_affine=has_weight, param_init=init
     )
+    torch.cuda.init()  # so that the check runs as the norm is built
     norm = fused_rms_norm(config, backend=backend).build().cuda()
     norm.init_states()
     x = torch.randn(4, tiny.DIM, generator=torch.Generator().manual_seed(0)).bfloat16().cuda()

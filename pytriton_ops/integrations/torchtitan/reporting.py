@@ -1,0 +1,27 @@
+"""The report of the overrides. A command line gets no `Patch` back, so the process has one."""
+
+import atexit
+import logging
+import os
+
+from pytriton_ops.integrations.part import Part
+from pytriton_ops.integrations.patch import Report
+
+_report = Report()
+
+
+def report() -> Report:
+    """For each kind of norm, which calls ran on our kernels, and why the others did not."""
+    return _report
+
+
+def part_named(name: str) -> Part:
+    return _report.parts.setdefault(name, Part(name))
+
+
+@atexit.register
+def _log_report() -> None:
+    rank = os.environ.get("RANK", "0")  # the process group is gone by now
+    if _report.fell_back or (_report.parts and rank == "0"):
+        level = logging.WARNING if _report.fell_back else logging.INFO
+        logging.getLogger(__package__).log(level, "pytriton_ops on rank %s:\n%r", rank, _report)
