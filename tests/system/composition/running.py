@@ -1,6 +1,7 @@
 """Other ways to run the same function."""
 
 import contextlib
+import inspect
 import io
 from functools import partial
 
@@ -122,7 +123,11 @@ def selective(saves):
         return saves(operator)
 
     contexts = partial(create_selective_checkpoint_contexts, policy)
-    return partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    # A torch that has this option refuses to guess under `save_on_cpu`. True is its coming default.
+    options = {"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys()
+    return partial(
+        checkpoint, use_reentrant=False, context_fn=contexts, **dict.fromkeys(options, True)
+    )
 
 
 def offloaded(function, *tensors):
