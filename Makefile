@@ -2,26 +2,44 @@
 
 VENV := .venv
 OLDEST_VENV := .venv-torch211
+NEWEST_VENV := .venv-newest
 PY := $(VENV)/bin/python
-PIP := $(PY) -m pip install --quiet --disable-pip-version-check
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+PIP := $(PY) $(PIP_INSTALL)
 TE_VERSION := 2.20.2
 TORCHAO_VERSION := 0.18.0
+NEWEST_TORCHTITAN_VERSION := 0.4.0
 WORKERS ?= 2
+PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 
 RUNTIME_SOURCES := setup.py $(wildcard csrc/*)
 NATIVE_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 find_python = $(or $(PYTHON),$$(scripts/find_python.sh $(1)))
 
-.PHONY: setup demo test lint format bench test-torch211 test-te test-long clean
+.PHONY: setup setup-stacks demo test test-stacks lint format bench test-torch211 test-te test-long \
+	clean
+# Each environment builds the runtime in this same folder.
+.NOTPARALLEL:
 
 setup: $(VENV)/.installed $(VENV)/te-core/.installed $(VENV)/torchao/.installed \
 	$(VENV)/te-python/.installed
+
+setup-stacks: setup $(VENV)/releases/.installed-ci
 
 demo: setup
 	$(PY) -m examples.demo $(ARGS)
 
 test: setup
-	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+	$(PY) $(PYTEST) $(ARGS)
+
+# The other releases of docs/versions.md. A file's tests share their ranks, so they stay together.
+test-stacks: setup-stacks $(OLDEST_VENV)/.installed $(NEWEST_VENV)/.installed
+	$(PY) -m pytest -n $(WORKERS) --dist loadfile tests/stacks --ignore tests/stacks/torchtitan $(ARGS)
+	$(OLDEST_VENV)/bin/python $(PYTEST) @tests/stacks/torch_slice.txt $(ARGS)
+	$(NEWEST_VENV)/bin/python $(PYTEST) @tests/stacks/torch_slice.txt $(ARGS)
+	$(NEWEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile tests/stacks/torchtitan \
+		tests/integrations/torchtitan/test_parts.py \
+		tests/integrations/torchtitan/test_other_norms.py $(ARGS)
 
 bench: setup
 	$(PY) -m bench $(ARGS)
@@ -39,7 +57,7 @@ format: $(VENV)/.installed
 
 # The kernel tests on the oldest supported torch, Triton and, where it is installed, Python.
 test-torch211: $(OLDEST_VENV)/.installed $(OLDEST_VENV)/te-core/.installed
-	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal --with-long \
+	$(OLDEST_VENV)/bin/python $(PYTEST) --with-long \
 		tests/runtime tests/norm tests/losses tests/released tests/system/composition \
 		tests/nn/test_main_grad.py tests/nn/replace/test_as_before.py \
 		tests/system/sizes $(ARGS)
@@ -49,11 +67,11 @@ test-te: setup $(VENV)/te-full/.installed
 	PYTHONPATH=$(VENV)/te-full $(PY) -m pytest tests/system/te_modules $(ARGS)
 
 # What takes too long for CI: tests/long, and the cases elsewhere that are marked long.
-test-long: setup
+test-long: setup-stacks $(VENV)/releases/.installed-long
 	$(PY) -m pytest --with-long -m long $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(OLDEST_VENV) build *.egg-info pytriton_ops/*.so
+	rm -rf $(VENV) $(OLDEST_VENV) $(NEWEST_VENV) build *.egg-info pytriton_ops/*.so
 
 $(PY):
 	python=$(call find_python,3.12 3.13 3.14 3.11 3.10) && "$$python" -m venv $(VENV)
@@ -61,19 +79,33 @@ $(PY):
 $(OLDEST_VENV)/bin/python:
 	python=$(call find_python,3.10 3.11 3.12 3.13) && "$$python" -m venv $(OLDEST_VENV)
 
+$(NEWEST_VENV)/bin/python:
+	python=$(call find_python,3.12 3.13 3.11) && "$$python" -m venv $(NEWEST_VENV)
+
 $(VENV)/.installed: pyproject.toml constraints.txt $(RUNTIME_SOURCES) | $(PY)
 	@echo "Installing into $(VENV); the first time, torch is a download of about 3 GB."
 	$(PIP) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
-$(OLDEST_VENV)/.installed: pyproject.toml $(RUNTIME_SOURCES) | $(OLDEST_VENV)/bin/python
-	$(@D)/bin/python -m pip install --quiet 'torch==2.11.*' 'triton==3.6.*' --editable '.[test]'
+$(OLDEST_VENV)/.installed: pyproject.toml requirements-oldest.txt $(RUNTIME_SOURCES) \
+		| $(OLDEST_VENV)/bin/python
+	$(@D)/bin/python $(PIP_INSTALL) -r requirements-oldest.txt --editable '.[test]'
+	@touch $@
+
+$(NEWEST_VENV)/.installed: pyproject.toml requirements-newest.txt $(RUNTIME_SOURCES) \
+		| $(NEWEST_VENV)/bin/python
+	$(@D)/bin/python $(PIP_INSTALL) -r requirements-newest.txt --editable '.[test]'
+	$(@D)/bin/python $(PIP_INSTALL) --no-deps torchtitan==$(NEWEST_TORCHTITAN_VERSION)
+	@touch $@
+
+$(VENV)/releases/.installed-%: tests/support/releases.toml | $(VENV)/.installed
+	$(PY) -m tests.support.install_releases $*
 	@touch $@
 
 # TE stays off sys.path: Megatron-Core behaves differently once it can import it.
 %/te-core/.installed: | %/.installed
-	$*/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
-		--target $(@D) transformer-engine-cu13==$(TE_VERSION)
+	$*/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D) \
+		transformer-engine-cu13==$(TE_VERSION)
 	@touch $@
 
 # So does torchao, whose FP8 references the tests use: transformers imports it wherever it can.
