@@ -36,9 +36,9 @@ def _megatron(options: Namespace) -> object:
 
 
 def _router(options: Namespace) -> object:
-    from pytriton_ops.integrations.megatron.default_router import replace_default_router
+    from pytriton_ops.integrations.megatron.default_router import make_patch
 
-    return replace_default_router(options.backend)
+    return make_patch(backend=options.backend).apply().report
 
 
 PARTS = (

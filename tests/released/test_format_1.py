@@ -21,6 +21,8 @@ CHANGED_DEFAULTS = {
     ("pytriton_ops", "mtp_targets", "ignore_index"): ("None", "-100"),
     ("pytriton_ops", "mtp_targets", "weighted"): ("False", "None"),
 }
+# Results of `patch()`, which no program builds itself.
+NOT_BUILT_BY_USERS = {("pytriton_ops.integrations.megatron", "Patch")}
 
 
 def each_file(pattern):
@@ -131,7 +133,12 @@ def test_the_programs_hold_every_operator():
     assert [name for name in names if f"{name}.default" not in code] == []
 
 
-@pytest.mark.parametrize("line", lines_of("signatures.txt"), ids=lambda line: line.split()[1])
+SIGNATURES = [
+    line for line in lines_of("signatures.txt") if tuple(line.split()[:2]) not in NOT_BUILT_BY_USERS
+]
+
+
+@pytest.mark.parametrize("line", SIGNATURES, ids=lambda line: line.split()[1])
 def test_a_signature_only_gains_optional_parameters(line):
     package, name, stored = line.split(" ", 2)
     subject = pytest.importorskip(package, exc_type=ImportError)

@@ -4,74 +4,119 @@ Megatron lays logits and hidden states out as [s, b, ...], and labels and losses
 """
 
 import inspect
-import warnings
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 from megatron.core import tensor_parallel
-from megatron.core.config_logger import has_config_logger_enabled
-from megatron.core.tensor_observation import is_observing_tensor
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 
 from pytriton_ops.integrations.megatron import user_code
+from pytriton_ops.integrations.megatron.cross_entropy_check import (
+    compare_linear_form,
+    compare_logits_form,
+)
+from pytriton_ops.integrations.megatron.features import find, takes
 from pytriton_ops.integrations.megatron.output_weight import fused_destination
+from pytriton_ops.integrations.part import Part
+from pytriton_ops.integrations.patch import Patch, Unsupported
 from pytriton_ops.losses.cross_entropy.functional import cross_entropy, linear_cross_entropy
 
-Form = Literal["logits", "linear"]
+_is_observing = find("tensor_observation:is_observing_tensor") or (lambda name: False)
 
 
 class FusedCrossEntropy:
-    """What `patch` was asked for. The linear form falls back to the logits form.
+    """Puts the logits form in, for the MTP depths too. The linear form falls back to it."""
 
-    Args:
-        stock: `LanguageModule.compute_language_model_loss`, which the MTP depths call too.
-            `from_logits` takes its place.
-    """
+    def __init__(self, patch: Patch, part: Part, backend: Any, check: bool) -> None:
+        self.backend, self.check, self._part = backend, check, part
+        self._linear_part: Part | None = None
+        self.stock = LanguageModule.compute_language_model_loss
+        patch.replace(part, LanguageModule, "compute_language_model_loss", self._ours_or_stock)
+        self._replacement = LanguageModule.compute_language_model_loss
 
-    def __init__(self, form: Form, backend: Any, check: bool, stock: Callable[..., Any]) -> None:
-        self.form, self.backend, self.check, self._stock = form, backend, check, stock
+    def add_linear_form(self, patch: Patch, part: Part) -> None:
+        gpt = find("models.gpt.gpt_model:GPTModel")
+        if not takes(gpt._postprocess, "output_processor"):
+            raise Unsupported("this GPTModel takes no output_processor, so the logits form runs")
+        for model, method in (
+            (gpt, "_postprocess"),
+            (find("models.hybrid.hybrid_model:HybridModel"), "forward"),
+        ):
+            if model is not None:
+                signature = inspect.signature(getattr(model, method))
+                patch.replace(part, model, method, partial(self._with_output_processor, signature))
+        self._linear_part = part
 
-        @wraps(stock)  # so Megatron offers `return_argmax` only if `stock` takes it
-        def from_logits(model: Any, labels: Tensor, logits: Tensor, *rest: Any, **more: Any) -> Any:
-            if feature := self._needs_stock_loss(model):
-                warnings.warn(
-                    f"the cross entropy is not fused with {feature}; Megatron's runs", stacklevel=2
-                )
-                return stock(model, labels, logits, *rest, **more)
-            options = self._options(model.tp_group, *rest, **more)
-            return _batch_first(cross_entropy(logits, labels.T, **options))
+    def _ours_or_stock(
+        self,
+        stock: Callable[..., Any],
+        model: Any,
+        labels: Tensor,
+        logits: Tensor,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        feature = self._needs_stock_loss(model)
+        if len(rest) > takes(stock, "return_argmax") or more.keys() - {"return_argmax"}:
+            feature = "an argument that it does not know"
+        compare = partial(compare_logits_form, self._from_logits, stock, model, logits)
+        if feature:
+            self._part.step_aside(f"it is not fused with {feature}")
+        elif self._part.is_trusted(compare, [model.tp_group]):
+            return self._part.run(self._from_logits, model, labels, logits, *rest, **more)
+        return stock(model, labels, logits, *rest, **more)
 
-        self.from_logits = from_logits
+    def _from_logits(
+        self, model: Any, labels: Tensor, logits: Tensor, return_argmax: bool = False
+    ) -> Any:
+        options = self._options(model.tp_group, return_argmax)
+        return _batch_first(cross_entropy(logits, labels.T, **options))
 
-    def with_output_processor(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        """For a model's method that takes `labels` and an `output_processor`."""
-        signature = inspect.signature(stock)
+    def _with_output_processor(
+        self,
+        signature: inspect.Signature,
+        stock: Callable[..., Any],
+        model: Any,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        """For a model's method that takes `labels`."""
+        assert self._linear_part is not None
+        call = signature.bind(model, *arguments, **keywords)
+        given = call.arguments
+        wants_loss = model.post_process and given.get("labels") is not None
+        if not wants_loss or given.get("output_processor") is not None:
+            return stock(model, *arguments, **keywords)
+        is_head = "hidden_states" in given and user_code.is_megatrons(stock)
+        steps = model.output_layer, model._scale_logits, model.compute_language_model_loss
+        if "output_processor" not in signature.parameters:
+            self._keep_logits(f"a {type(model).__name__} that takes no output_processor")
+        elif self.takes_in(*steps, "output_logits", stock if is_head else None):
+            given["output_processor"] = self._main_loss
+        return stock(*call.args, **call.kwargs)
 
-        @wraps(stock)
-        def method(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            call = signature.bind(model, *arguments, **keywords)
-            given = call.arguments
-            wants_loss = model.post_process and given.get("labels") is not None
-            is_free = wants_loss and given.get("output_processor") is None
-            if is_free and self.takes_in(
-                model.output_layer,
-                model._scale_logits,
-                model.compute_language_model_loss,
-                "output_logits",
-            ):
-                given["output_processor"] = self._main_loss
-            return stock(*call.args, **call.kwargs)
-
-        return method
-
-    def takes_in(self, output_layer: Any, scale_logits: Any, loss: Any, logits_name: str) -> bool:
-        """Whether the linear form was asked for and can serve. If it cannot, a warning says why."""
-        if self.form != "linear":
+    def takes_in(
+        self,
+        output_layer: Any,
+        scale_logits: Any,
+        loss: Any,
+        logits_name: str,
+        postprocess: Callable[..., Tensor] | None = None,
+    ) -> bool:
+        """Whether the linear form was asked for and can run. If it cannot, the report says why."""
+        if self._linear_part is None:
             return False
         if feature := self._needs_whole_logits(output_layer, scale_logits, loss, logits_name):
-            warnings.warn(f"the logits stay whole, because of {feature}", stacklevel=2)
-        return feature is None
+            self._keep_logits(feature)
+            return False
+        compare = partial(compare_linear_form, self, output_layer, loss.__self__, postprocess)
+        return self._linear_part.is_trusted(compare, [loss.__self__.tp_group])
+
+    def _keep_logits(self, feature: str) -> None:
+        assert self._linear_part is not None
+        self._linear_part.step_aside(f"the logits stay whole, because of {feature}")
 
     def through_layer(
         self,
@@ -96,11 +141,15 @@ class FusedCrossEntropy:
             fuses = settings["gradient_accumulation_fusion"]
             into = fused_destination(weight) if fuses else None
             options = self._options(group, return_argmax)
-            found = linear_cross_entropy(input, weight, labels.T, weight_grad_into=into, **options)
+            found = part.run(
+                linear_cross_entropy, input, weight, labels.T, weight_grad_into=into, **options
+            )
             losses, *argmax = found if return_argmax else (found,)
             predictions.extend(argmax)
             return losses
 
+        assert self._linear_part is not None
+        part = self._linear_part
         predictions: list[Tensor] = []
         layer._forward_impl = loss
         try:
@@ -127,15 +176,18 @@ class FusedCrossEntropy:
         return {"group": group, "return_argmax": return_argmax, **own}
 
     def _needs_stock_loss(self, model: Any) -> str | None:
+        config = model.config
+        if hasattr(model, "vocab_parallel_cross_entropy"):
+            whose, loss = "the model's own", model.vocab_parallel_cross_entropy
+        else:
+            whose, loss = "a replaced", tensor_parallel.vocab_parallel_cross_entropy
         return _first_that_applies(
             {
-                "a replaced compute_language_model_loss": not user_code.is_megatrons(self._stock),
-                "the model's own vocab_parallel_cross_entropy": not user_code.is_megatrons(
-                    model.vocab_parallel_cross_entropy
-                ),
-                "cross_entropy_mxfp8_grad": model.config.cross_entropy_mxfp8_grad,
+                "a replaced compute_language_model_loss": not user_code.is_megatrons(self.stock),
+                f"{whose} vocab_parallel_cross_entropy": not user_code.is_megatrons(loss),
+                "cross_entropy_mxfp8_grad": getattr(config, "cross_entropy_mxfp8_grad", False),
                 # It promises the bits of Megatron's inference.
-                "batch_invariant_mode": model.config.batch_invariant_mode,
+                "batch_invariant_mode": getattr(config, "batch_invariant_mode", False),
             }
         )
 
@@ -144,17 +196,18 @@ class FusedCrossEntropy:
     ) -> str | None:
         if found := user_code.in_output_layer(layer):
             return found
-        if getattr(loss, "__func__", None) is not self.from_logits:
+        if getattr(loss, "__func__", None) is not self._replacement:
             return "the model's own compute_language_model_loss"
         if scale_logits is not None and not user_code.is_megatrons(scale_logits):
             return "the model's own _scale_logits"
         reasons = {
             "the output layer's bias": layer.bias is not None,
             "defer_embedding_wgrad_compute": layer.config.defer_embedding_wgrad_compute,
-            "generalized tensor parallelism": layer.gtp_remat_size > 1,
-            "logit_dtype": layer.output_dtype not in (None, layer.config.params_dtype),
-            "config_logger_dir": has_config_logger_enabled(layer.config),
-            f"an observer of {logits_name}": is_observing_tensor(logits_name),
+            "generalized tensor parallelism": getattr(layer, "gtp_remat_size", 1) > 1,
+            "logit_dtype": getattr(layer, "output_dtype", None)
+            not in (None, layer.config.params_dtype),
+            "config_logger_dir": bool(getattr(layer.config, "config_logger_dir", "")),
+            f"an observer of {logits_name}": _is_observing(logits_name),
         }
         return _first_that_applies(reasons) or self._needs_stock_loss(loss.__self__)
 

@@ -17,14 +17,16 @@ from pytriton_ops.nn.exact_grads import finish_exact_weight_grads
 from pytriton_ops.nn.rms_norm import RMSNorm
 
 
-def followed_by_exact_sums(reduce_over_tp: Callable[..., None]) -> Callable[..., None]:
-    def reduce_and_finish(
-        model: list[Any], config: TransformerConfig, tp_group: dist.ProcessGroup | None = None
-    ) -> None:
-        reduce_over_tp(model, config, tp_group)
-        _finish(model, config, tp_group)
-
-    return reduce_and_finish
+def reduce_and_finish(
+    reduce_over_tp: Callable[..., None],
+    model: list[Any],
+    config: TransformerConfig,
+    tp_group: dist.ProcessGroup | None = None,
+    *more: Any,
+    **named: Any,
+) -> None:
+    reduce_over_tp(model, config, tp_group, *more, **named)
+    _finish(model, config, tp_group)
 
 
 def _finish(

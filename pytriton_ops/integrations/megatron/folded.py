@@ -2,22 +2,24 @@
 
 from typing import Any, NamedTuple
 
-from megatron.core.extensions.transformer_engine import (
-    TEColumnParallelLinear,
-    TELayerNormColumnParallelLinear,
-)
-from megatron.core.tensor_parallel.inference_layers import InferenceLayerNormColumnParallelLinear
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.multi_latent_attention import MLASelfAttentionSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from pytriton_ops.integrations.megatron.features import find, find_all
 from pytriton_ops.integrations.megatron.spec_tree import (
     class_of,
     slot_at,
     submodules_of,
     with_slot,
 )
+
+_PLAIN_LINEAR = find("extensions.transformer_engine:TEColumnParallelLinear")
+_TE_FOLDED = find_all("extensions.transformer_engine:TELayerNormColumnParallelLinear")
+_FOLDED = _TE_FOLDED + find_all(
+    "tensor_parallel.inference_layers:InferenceLayerNormColumnParallelLinear"
+)
+_LATENT_ATTENTION = find_all("transformer.multi_latent_attention:MLASelfAttentionSubmodules")
 
 
 class Fold(NamedTuple):
@@ -40,34 +42,31 @@ _LATENT_FOLDS = (
 
 
 def holds_a_norm(spec: Any) -> bool:
-    built = class_of(spec)
-    return (
-        built is TELayerNormColumnParallelLinear or built is InferenceLayerNormColumnParallelLinear
-    )
+    return class_of(spec) in _FOLDED
 
 
 def folds_in(layer: Any, config: TransformerConfig) -> list[Fold]:
     """The folds of a layer's spec. Any other spec has none."""
     if slot_at(layer, "sharded_state_dict_keys_map") is None:
         return []
-    folds = [
-        fold
-        for fold in _FOLDS
-        if class_of(slot_at(layer, fold.linear)) is TELayerNormColumnParallelLinear
-    ]
-    if _folds_latent_norms(layer, config):
-        folds += _LATENT_FOLDS if config.q_lora_rank is not None else _LATENT_FOLDS[1:]
+    latent = (
+        _LATENT_FOLDS if getattr(config, "q_lora_rank", None) is not None else _LATENT_FOLDS[1:]
+    )
+    folds = [fold for fold in _FOLDS if class_of(slot_at(layer, fold.linear)) in _TE_FOLDED]
+    if _has_latent_norms(layer, config):
+        # Where it chooses, latent attention folds the norm of an empty slot into any linear.
+        chooses = hasattr(class_of(slot_at(layer, "self_attention")), "_resolve_qk_norm_config")
+        folds += [f for f in latent if chooses or class_of(slot_at(layer, f.linear)) in _TE_FOLDED]
     return [fold for fold in folds if slot_at(layer, fold.norm) in (None, IdentityOp)]
 
 
-def _folds_latent_norms(layer: Any, config: TransformerConfig) -> bool:
-    """Latent attention folds the norm of an empty slot, whichever linear the spec names."""
+def _has_latent_norms(layer: Any, config: TransformerConfig) -> bool:
     return (
-        isinstance(submodules_of(slot_at(layer, "self_attention")), MLASelfAttentionSubmodules)
+        isinstance(submodules_of(slot_at(layer, "self_attention")), _LATENT_ATTENTION)
         and config.multi_latent_attention
         and config.qk_layernorm
         and config.transformer_impl == "transformer_engine"
-        and config.experimental_attention_variant is None
+        and getattr(config, "experimental_attention_variant", None) is None
     )
 
 
@@ -96,5 +95,5 @@ def unfolded(layer: Any, fold: Fold, norm: Any) -> Any:
     keys = slot_at(layer, "sharded_state_dict_keys_map")
     keys = {**keys, f"{fold.norm}.": f"{fold.linear}.layer_norm_"}
     layer = with_slot(layer, "sharded_state_dict_keys_map", keys)
-    layer = with_slot(layer, fold.linear, TEColumnParallelLinear)
+    layer = with_slot(layer, fold.linear, _PLAIN_LINEAR)
     return with_slot(layer, fold.norm, norm)

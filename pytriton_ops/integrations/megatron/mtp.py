@@ -1,10 +1,9 @@
 """Megatron's `process_mtp_loss`, on `mtp_targets` and `mtp_loss`."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -16,9 +15,11 @@ from megatron.core.transformer.cuda_graphs import is_graph_capturing, is_graph_w
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
-from pytriton_ops.integrations.megatron.cross_entropy import FusedCrossEntropy
 from pytriton_ops.integrations.megatron.mtp_targets import targets_of_microbatch
 from pytriton_ops.losses import MtpTargets, mtp_loss
+
+if TYPE_CHECKING:
+    from pytriton_ops.integrations.megatron.cross_entropy import FusedCrossEntropy
 
 
 def process_mtp_loss(
@@ -41,7 +42,7 @@ def process_mtp_loss(
     main_hidden_states: Tensor | None = None,
     backend: str | None = None,
     check: bool = False,
-    fused: FusedCrossEntropy | None = None,
+    fused: "FusedCrossEntropy | None" = None,
 ) -> Tensor:
     """The main model's hidden states, with the loss of every depth attached."""
     main, *by_depth = hidden_states.chunk(1 + config.mtp_num_layers)
@@ -114,28 +115,6 @@ def _runs_backward_early(config: TransformerConfig) -> bool:
     return not (is_graph_capturing() or is_graph_warmup())
 
 
-def replacement(
-    backend: str | None, check: bool, fused: FusedCrossEntropy | None
-) -> Callable[..., Tensor]:
-    """What the models call in place of the stock function, always with keywords."""
-
-    def fused_or_stock(**arguments: Any) -> Tensor:
-        if (feature := _unfused_feature(**arguments)) is None:
-            return process_mtp_loss(**arguments, backend=backend, check=check, fused=fused)
-        warnings.warn(f"the MTP loss is not fused with {feature}; Megatron's runs", stacklevel=2)
-        return stock.process_mtp_loss(**arguments)
-
-    return fused_or_stock
-
-
-def _unfused_feature(config: TransformerConfig, **_: Any) -> str | None:
-    if config.mtp_kl_loss_weight > 0:
-        return "mtp_kl_loss_weight > 0"
-    if config.mtp_ce_loss_weight == 0:
-        return "mtp_ce_loss_weight = 0"
-    return None
-
-
 @dataclass(frozen=True)
 class _Head:
     """The output layer and the cross entropy, in one step if `linear` is given."""
@@ -145,7 +124,7 @@ class _Head:
     cross_entropy: Callable[..., Any]
     weight: Tensor | None
     tp_group: dist.ProcessGroup | None
-    linear: FusedCrossEntropy | None
+    linear: "FusedCrossEntropy | None"
 
     def run(
         self, depth: int, states: Tensor, targets: MtpTargets, is_training: bool

@@ -1,44 +1,22 @@
 """Replaces the few functions of Megatron's that no spec slot reaches."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
-from typing import Any, ClassVar, get_args
+from typing import Any, Literal, get_args
 
-from megatron.core.extensions.transformer_engine import HAVE_TE
-
-from pytriton_ops.integrations.megatron import mtp
-from pytriton_ops.integrations.megatron.cross_entropy import Form, FusedCrossEntropy
-from pytriton_ops.integrations.megatron.exact_grads import followed_by_exact_sums
+from pytriton_ops.integrations.megatron.features import find
 from pytriton_ops.integrations.megatron.stage_output import device_for_loss_scales
-from pytriton_ops.integrations.megatron.version import require_known_version
+from pytriton_ops.integrations.part import Part
+from pytriton_ops.integrations.patch import Patch, patch_in_place
+from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import check_backend_name
 from pytriton_ops.runtime.checks import check_choice
 
-
-class Patch:
-    """What `patch` returns. As a context manager, it calls `undo` on leaving."""
-
-    _in_place: ClassVar["Patch | None"] = None
-
-    def __init__(self, replacements: dict[str, Any]) -> None:
-        # All are looked up before any is set, so that a failure leaves Megatron as it was.
-        places = [_locate(path) for path in replacements]
-        self._originals = [(module, name, getattr(module, name)) for module, name in places]
-        for (module, name), replacement in zip(places, replacements.values(), strict=True):
-            setattr(module, name, replacement)
-        Patch._in_place = self
-
-    def undo(self) -> None:
-        """Puts Megatron's own functions back. A second call does nothing."""
-        if Patch._in_place is self:
-            for module, name, original in self._originals:
-                setattr(module, name, original)
-            Patch._in_place = None
-
-    def __enter__(self) -> "Patch":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.undo()
+Form = Literal["logits", "linear"]
+LIBRARY = "Megatron"
+_EXACT_SUMS = "the finish of exact sums"
 
 
 def patch(
@@ -47,6 +25,7 @@ def patch(
     cross_entropy: Form | None = None,
     check: bool = False,
     backend: str | None = None,
+    self_check: bool = True,
 ) -> Patch:
     """Sets the loss scales for any stage output, fuses the MTP loss, and finishes exact sums.
 
@@ -61,53 +40,108 @@ def patch(
             weight in the mask, or a label out of range. Without it such boundaries give NaN, and
             the others what they give in Megatron.
         backend: That of these losses. By default `PYTRITON_OPS_BACKEND`, else the best.
+        self_check: Compare each loss with Megatron's once, and keep Megatron's if they differ.
     """
-    require_known_version()
+    return make_patch(
+        mtp_loss=mtp_loss,
+        cross_entropy=cross_entropy,
+        check=check,
+        backend=backend,
+        self_check=self_check,
+    ).apply()
+
+
+def make_patch(
+    *,
+    mtp_loss: bool = True,
+    cross_entropy: Form | None = None,
+    check: bool = False,
+    backend: str | None = None,
+    self_check: bool = True,
+) -> Patch:
+    """`patch`, not yet applied."""
     check_backend_name(backend)
     check_choice("cross_entropy", cross_entropy, (*get_args(Form), None))
-    if is_patched():
-        raise RuntimeError(
-            "Megatron is already patched; expected undo() on the earlier patch first"
-        )
 
-    tp_reduction = "distributed.finalize_model_grads._allreduce_non_tensor_model_parallel_grads"
-    replacements: dict[str, Any] = {
-        "pipeline_parallel.schedules.get_tensor_device": device_for_loss_scales,
-        tp_reduction: followed_by_exact_sums(getattr(*_locate(tp_reduction))),
-    }
+    def add_parts(patch: Patch) -> None:
+        fused = _add_cross_entropy(patch, cross_entropy, backend, check) if cross_entropy else None
+        if mtp_loss:
+            with patch.part("the MTP loss") as part:
+                from pytriton_ops.integrations.megatron import mtp_part
+
+                mtp_part.put_in(patch, part, backend=backend, check=check, fused=fused)
+        _add_loss_scales(patch)
+        _add_exact_sums(patch)
+        _mend_megatron_without_te(patch)
+
+    return Patch(add_parts, LIBRARY, self_check=self_check)
+
+
+@torch_private.run_while_tracing
+def finishes_exact_sums() -> bool:
+    in_place = patch_in_place(LIBRARY)
+    return in_place is not None and in_place.report.parts[_EXACT_SUMS].why_absent is None
+
+
+def _add_cross_entropy(patch: Patch, form: Form, backend: str | None, check: bool) -> Any:
     fused = None
-    if cross_entropy:
-        base = "models.common.language_module.language_module:LanguageModule"
-        loss = f"{base}.compute_language_model_loss"
-        fused = FusedCrossEntropy(cross_entropy, backend, check, getattr(*_locate(loss)))
-        replacements[loss] = fused.from_logits
-    if fused and fused.form == "linear":
-        for method in (
-            "gpt.gpt_model:GPTModel._postprocess",
-            "hybrid.hybrid_model:HybridModel.forward",
-        ):
-            stock = getattr(*_locate(f"models.{method}"))
-            replacements[f"models.{method}"] = fused.with_output_processor(stock)
-    if mtp_loss:
-        # The models import it by name, so it is replaced where they look.
-        for model in ("gpt.gpt_model", "hybrid.hybrid_model"):
-            replacements[f"models.{model}.process_mtp_loss"] = mtp.replacement(
-                backend, check, fused
-            )
-    if not HAVE_TE:
-        # The classes that it tests for are then mocks, and building an MTP layer raises.
-        test = "transformer.multi_token_prediction.is_inference_column_parallel_linear"
-        replacements[test] = lambda module: False
-    return Patch(replacements)
+    with patch.part("the cross entropy") as part:
+        from pytriton_ops.integrations.megatron.cross_entropy import FusedCrossEntropy
+
+        fused = FusedCrossEntropy(patch, part, backend, check)
+    if fused and form == "linear":
+        with patch.part("the linear cross entropy") as part:
+            fused.add_linear_form(patch, part)
+    return fused
 
 
-def is_patched() -> bool:
-    return Patch._in_place is not None
+def _add_loss_scales(patch: Patch) -> None:
+    with _plumbing(patch, "the loss scales") as part:
+        schedules = import_module("megatron.core.pipeline_parallel.schedules")
+        if hasattr(schedules, "get_tensor_device"):
+            patch.replace(part, schedules, "get_tensor_device", device_for_loss_scales)
+        else:
+            part.note_absent("this release's schedule reads a tensor's device itself", warns=False)
 
 
-def _locate(path: str) -> tuple[Any, str]:
-    """What holds `module.name` or `module:Class.name`, and the name."""
-    owner, _, name = path.rpartition(".")
-    module, _, kind = owner.partition(":")
-    found = import_module(f"megatron.core.{module}")
-    return getattr(found, kind) if kind else found, name
+def _add_exact_sums(patch: Patch) -> None:
+    with _plumbing(patch, _EXACT_SUMS) as part:
+        from pytriton_ops.integrations.megatron.exact_grads import reduce_and_finish
+
+        module = import_module("megatron.core.distributed.finalize_model_grads")
+        patch.replace(part, module, "_allreduce_non_tensor_model_parallel_grads", reduce_and_finish)
+
+
+def _mend_megatron_without_te(patch: Patch) -> None:
+    if find("extensions.transformer_engine:HAVE_TE") is not False:
+        return
+    with _plumbing(patch, "the repairs for a missing TE") as part:
+        # The classes that it tests for are mocks, and building an MTP layer raises.
+        layers, test = (
+            find("tensor_parallel.inference_layers"),
+            "is_inference_column_parallel_linear",
+        )
+        if hasattr(layers, test):
+            patch.replace(part, layers, test, lambda *_, **__: False)
+        # The router's product reads this name, which a failed import has left undefined.
+        utils = import_module("megatron.core.transformer.moe.moe_utils")
+        if not hasattr(utils, "te_general_gemm"):
+            vars(utils)["te_general_gemm"] = None
+            patch.on_undo(partial(vars(utils).pop, "te_general_gemm", None))
+
+
+class _Plumbing(Part):
+    """A part with no arithmetic, and so with nothing to count or check."""
+
+    def __str__(self) -> str:
+        if self.why_absent is not None:
+            return super().__str__()
+        other = self.displaced_by
+        return f"{self.name}: {f'displaced by {other}' if other else 'in place'}"
+
+
+@contextmanager
+def _plumbing(patch: Patch, name: str) -> Iterator[Part]:
+    patch.report.parts.setdefault(name, _Plumbing(name))
+    with patch.part(name) as part:
+        yield part

@@ -7,13 +7,13 @@ import torch
 from pytriton_ops.runtime import torch_private
 
 
-def device_for_loss_scales(output: Any) -> torch.device:
+def device_for_loss_scales(_stock: Any, tensor: Any) -> torch.device:
     """Stands in for `schedules.get_tensor_device`, which reads a dict's first value only.
 
     The scales go where the losses are. A host tensor in the output, such as a list of lengths,
     says nothing about that.
     """
-    for leaf in torch_private.tree_leaves(output):
+    for leaf in torch_private.tree_leaves(tensor):
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
             return leaf.device
     return torch.device("cuda", torch.cuda.current_device())

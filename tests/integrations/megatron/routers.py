@@ -12,6 +12,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
 from pytriton_ops.integrations.megatron import FusedLossRouter
+from pytriton_ops.integrations.part import Part
 from tests.integrations.megatron.support import tiny_config
 from tests.losses import reference
 from tests.losses.reference import A, B
@@ -22,7 +23,7 @@ AUX, Z = reference.AAAB_AUX, reference.AAAB_Z
 AUX_GRAD, Z_GRAD = torch.tensor(reference.AAAB_AUX_GRAD), torch.tensor(reference.AAAB_Z_GRAD)
 
 
-def router_of(kind=FusedLossRouter, *, is_mtp_layer=False, backend=None, **fields):
+def router_of(kind=FusedLossRouter, *, is_mtp_layer=False, backend=None, checks=False, **fields):
     usual = {
         "num_moe_experts": 2,
         "moe_ffn_hidden_size": 16,
@@ -35,7 +36,11 @@ def router_of(kind=FusedLossRouter, *, is_mtp_layer=False, backend=None, **field
         config=tiny_config(**usual | fields),
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         is_mtp_layer=is_mtp_layer,
-        **({"backend": backend} if kind is FusedLossRouter else {}),
+        **(
+            {"backend": backend, "part": Part("the router", checks)}
+            if kind is FusedLossRouter
+            else {}
+        ),
     )
     router.set_layer_number(1)
     return router.cuda()

@@ -1,7 +1,9 @@
 """Tiny Megatron models, and the global state that they need."""
 
 import gc
+import inspect
 import os
+import textwrap
 from contextlib import contextmanager
 from unittest import mock
 
@@ -14,7 +16,7 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_mtp_block_spec,
 )
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler, MTPLossLoggingHelper
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -57,11 +59,28 @@ def layout(**sizes):
         gc.collect()  # models hold their groups, and each of those a thread that polls
 
 
+def moe_metrics():
+    """The tracker's own dict, on any release."""
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
+        return moe_utils.get_moe_metrics_tracker().metrics
+    return moe_utils.get_moe_layer_wise_logging_tracker()
+
+
 def reset_globals():
-    get_moe_metrics_tracker().metrics.clear()
-    MTPLossLoggingHelper.reset_metrics_tracker()
+    moe_metrics().clear()
+    MTPLossLoggingHelper.tracker.clear()
     MoEAuxLossAutoScaler.main_loss_backward_scale = None
     MTPLossAutoScaler.set_loss_scale(torch.tensor(1.0))
+
+
+def forked(owner, name, old, new):
+    """A context in which one of Megatron's functions has other source, as it may in a fork."""
+    function = getattr(owner, name)
+    source, made = textwrap.dedent(inspect.getsource(function)), {}
+    assert old in source
+    source = f"from __future__ import annotations\n{source.replace(old, new)}"
+    exec(source, inspect.unwrap(function).__globals__, made)
+    return mock.patch.object(owner, name, made[name])
 
 
 def tiny_config(kind=TransformerConfig, **fields):

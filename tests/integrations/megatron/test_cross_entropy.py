@@ -40,7 +40,7 @@ def train(model, **options):
 
     note_width.__module__ = DistributedDataParallel.__module__  # a user's hook would get logits
     hook = model.output_layer.register_forward_hook(note_width)
-    with patch(**options), record() as activity:
+    with patch(self_check=False, **options), record() as activity:
         losses = token_losses(model)
         losses.backward(torch.linspace(0, 1, losses.numel(), device="cuda").view_as(losses))
     hook.remove()
@@ -154,7 +154,7 @@ def test_a_hook_is_looked_for_in_every_call():
     assert widths == [VOCAB]
 
 
-@pytest.mark.filterwarnings("ignore:the logits stay whole")
+@pytest.mark.filterwarnings("ignore:.*the logits stay whole")
 @pytest.mark.parametrize("form", FORMS)
 def test_a_cross_entropy_of_the_users_own_runs(form):
     model = gpt()
@@ -224,7 +224,7 @@ def test_our_share_of_the_weights_gradient_is_kept_beside_megatrons(wrap, tolera
         )
         model.output_layer.gradient_accumulation_fusion = fuses
         wrapped, gradient = wrap(model)
-        with patch(mtp_loss=False, **options), record() as seen:
+        with patch(mtp_loss=False, self_check=False, **options), record() as seen:
             token_losses(wrapped).mean().backward()
         assert model.output_layer.weight.grad_added_to_main_grad == fuses
         return gradient(), seen.kernel_names.count("cross_entropy_backward")
@@ -238,14 +238,14 @@ def test_our_share_of_the_weights_gradient_is_kept_beside_megatrons(wrap, tolera
     assert launches == 2 and relative_rms_error(found, expected) < tolerance
 
 
-@pytest.mark.filterwarnings("error:the logits stay whole")
+@pytest.mark.filterwarnings("error:.*the logits stay whole")
 def test_megatrons_own_hooks_do_not_cost_the_saving():
     model = gpt()
     wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
     wrapped.use_forward_hook = True  # as with overlap_param_gather
     model.output_layer.register_forward_pre_hook(wrapped._make_forward_pre_hook())
     with (
-        patch(cross_entropy="linear"),
+        patch(cross_entropy="linear", self_check=False),
         record() as seen,
         mock.patch.object(wrapped, "param_to_bucket_group", {}),
     ):

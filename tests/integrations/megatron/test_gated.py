@@ -1,5 +1,6 @@
 """Megatron's delta nets. Their recurrence is another library's, so only the norm is run."""
 
+import pickle
 from dataclasses import replace
 from unittest import mock
 
@@ -16,7 +17,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from pytriton_ops.integrations.megatron import MegatronRMSNorm, convert_spec
 from pytriton_ops.integrations.megatron.spec_tree import class_of, slot_at, with_slot
-from tests.integrations.megatron.support import randomized, tiny_config
+from tests.integrations.megatron.support import forked, randomized, tiny_config
 from tests.support.accuracy import relative_rms_error
 from tests.support.device import record
 
@@ -89,12 +90,28 @@ def test_the_norm_and_its_gate_are_one_kernel(one_rank, layer, fields):
     assert list(ours.state_dict()) == list(stock.state_dict())
     assert ours.out_norm.weight.sum_gradients_across_tp_domain
 
+    assert type(ours).__name__ == type(stock).__name__
+    assert type(ours.out_norm).__name__ == type(stock.out_norm).__name__
+    assert pickle.loads(pickle.dumps(type(ours))) is type(ours)
+
+    gated_norm_and_gradients(ours)
+    assert report.parts["the gated norms"].check == "passed"
     with record() as activity:
         found = gated_norm_and_gradients(ours)
     assert sum("forward" in name for name in activity.kernel_names) == 1
     assert not any("silu" in name or "sigmoid" in name for name in activity.torch_ops)
     for mine, theirs in zip(found, gated_norm_and_gradients(stock), strict=True):
         assert relative_rms_error(mine, theirs) < TOLERANCE
+
+
+def test_a_fork_keeps_its_own_gate(one_rank):
+    spec, report = convert_spec(spec_of("gdn_layer"), config_of())
+    with forked(GatedDeltaNet, "_apply_gated_norm", "unfused(x, gate)", "unfused(x, 2 * gate)"):
+        with pytest.warns(UserWarning, match="the gated norms to the stock code: its check failed"):
+            found = gated_norm_and_gradients(built(spec, config_of()))
+        expected = gated_norm_and_gradients(built(spec_of("gdn_layer"), config_of()))
+    assert max(map(relative_rms_error, found, expected)) < TOLERANCE
+    assert report.parts["the norms"].on_kernels == 1
 
 
 def test_another_activation_stays_outside_the_norm():

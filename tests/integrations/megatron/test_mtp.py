@@ -100,7 +100,7 @@ def assert_same_as_megatron(ours, theirs):
 def compare(inputs, backend=None, **fields):
     config = tiny_config(mtp_num_layers=2, **fields)
     labels, mask, arguments = inputs()
-    with patch(backend=backend), record() as activity:
+    with patch(backend=backend, self_check=False), record() as activity:
         ours = run_heads(config, labels, mask, **arguments)
     assert_same_as_megatron(ours, run_heads(config, labels, mask, **arguments))
     return activity.kernel_names

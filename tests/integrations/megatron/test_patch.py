@@ -1,15 +1,15 @@
-from importlib import import_module, reload
+import inspect
+from importlib import import_module
 
 import pytest
 import torch
-from megatron.core import package_info
 from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
-from pytriton_ops.integrations import megatron as integration
-from pytriton_ops.integrations.megatron import patch
-from tests.integrations.megatron.support import MOE_AND_MTP, tiny_config
+from pytriton_ops.integrations.megatron import FusedLossRouter, default_router, patch
+from tests.integrations.megatron.support import MOE_AND_MTP, tiny_config, tiny_gpt, token_losses
 
 PATCHED_MODULES = [
     "distributed.finalize_model_grads",
@@ -88,18 +88,32 @@ def test_refuses_a_second_patch():
         patch()
 
 
-def test_refuses_an_unknown_version_by_name(monkeypatch):
-    before = snapshot()
-    monkeypatch.setattr(package_info, "MINOR", 22)
-    for use in (patch, lambda: reload(integration)):
-        with pytest.raises(ImportError, match=r"version 0\.22\.\d+;.*only 0\.21\.x"):
-            use()
-    assert snapshot() == before
+def test_a_missing_function_costs_only_its_own_part(monkeypatch):
+    finalize = import_module("megatron.core.distributed.finalize_model_grads")
+    monkeypatch.delattr(finalize, "_allreduce_non_tensor_model_parallel_grads")
+    with pytest.warns(UserWarning, match="exact sums.*_allreduce_non_tensor"), patch() as patched:
+        absent = [name for name, part in patched.report.parts.items() if part.why_absent]
+    assert absent == ["the finish of exact sums"]
+    assert "the loss scales: in place" in repr(patched)
 
 
-def test_changes_nothing_if_a_function_is_missing(monkeypatch):
-    monkeypatch.delattr("megatron.core.models.hybrid.hybrid_model.process_mtp_loss")
-    before = snapshot()
-    with pytest.raises(AttributeError, match="process_mtp_loss"):
-        patch()
-    assert snapshot() == before
+def test_the_mtp_loss_is_replaced_where_it_is_defined_and_keeps_its_signature(one_rank):
+    stock, config = multi_token_prediction.process_mtp_loss, tiny_config(mtp_num_layers=1)
+    states, labels = torch.randn(8, 1, 4).cuda(), torch.ones(1, 4).long().cuda()
+    steps = lambda x, **_: (x, None), None, False, lambda _, logits: logits.sum(-1).T
+    with patch() as patched:
+        ours = multi_token_prediction.process_mtp_loss
+        assert torch.equal(ours(states, labels, None, *steps, config), states[:4])
+    assert inspect.signature(ours) == inspect.signature(stock)
+    assert patched.report.parts["the MTP loss"].on_kernels == 1
+
+
+def test_the_default_router_serves_layers_that_are_built_meanwhile(one_rank):
+    config = tiny_config(**MOE_AND_MTP, moe_aux_loss_coeff=0.1)
+    with default_router.make_patch().apply() as patched:
+        during = tiny_gpt(config)
+    for model, routers in ((during, 2), (tiny_gpt(config), 0)):
+        token_losses(model)
+        assert sum(isinstance(each, FusedLossRouter) for each in model.modules()) == routers
+    (part,) = patched.report.parts.values()
+    assert (part.on_kernels, part.check) == (2, "passed")

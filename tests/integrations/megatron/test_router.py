@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -82,10 +83,12 @@ def test_routes_logs_and_differentiates_as_megatron(setting, padded, per_token):
     fields = FOUR_EXPERTS | SETTINGS[setting] | {"calculate_per_token_loss": per_token}
     padding = equal_padding() if padded else None
     with record() as activity:
-        ours, our_log = two_microbatches(router_of(**fields), padding)
+        router = router_of(checks=padded and per_token, **fields)
+        ours, our_log = two_microbatches(router, padding)
     theirs, their_log = two_microbatches(router_of(TopKRouter, **fields), padding)
 
     assert any("router" in name for name in activity.kernel_names)
+    assert router.part.on_kernels == 2
     assert our_log and our_log == pytest.approx(their_log, rel=FP32_NOISE)
     for (*routing, grad), (*their_routing, their_grad) in zip(ours, theirs, strict=True):
         assert all(map(torch.equal, routing, their_routing))
@@ -184,7 +187,8 @@ def test_does_not_synchronise():
     router = router_of(**FOUR_EXPERTS, **ALL_KINDS, calculate_per_token_loss=True)
     logits, padding = random_logits(0), equal_padding()
     backward_through(router.routing(logits, padding)[0])  # Megatron uploads its first scale
-    with no_synchronisation():
+    # Megatron's own code sums the token count over this one rank, and gloo, unlike NCCL, waits.
+    with mock.patch.object(torch.distributed, "all_reduce"), no_synchronisation():
         backward_through(router.routing(logits, padding)[0])
 
 
@@ -198,7 +202,7 @@ def test_its_losses_add_the_launches_that_the_docs_give():
         return len(activity.launches) + len(activity.torch_ops)
 
     routing = launches(TopKRouter, moe_aux_loss_coeff=0.0, moe_z_loss_coeff=None)
-    assert (launches(FusedLossRouter) - routing, launches(TopKRouter) - routing) == (13, 47)
+    assert (launches(FusedLossRouter) - routing, launches(TopKRouter) - routing) == (14, 47)
 
 
 def test_megatron_fsdp_takes_the_weight_as_replicated():

@@ -129,6 +129,8 @@ def test_folded_norms_are_left_and_reported():
         "  left mlp.linear_fc1: folded into this linear layer; unfold=True replaces it",
         "  left the final norm: a layer's spec has no slot for it; "
         "convert what get_gpt_decoder_block_spec returns",
+        "the norms: never ran on our kernels",
+        "  check: not checked",
     ]
 
 

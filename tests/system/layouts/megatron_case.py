@@ -33,7 +33,7 @@ class Case:
     mtp: int = 0
     dtype: torch.dtype = torch.float32
 
-    batch: str = "even"  # or "uneven", "ragged" or "packed"; see `microbatch`
+    batch: str = "even"  # or "masked", "padded", "uneven", "ragged" or "packed"; see `microbatch`
     per_token: bool = False
     grad_scale: float = 1.0
     steps: int = 1
@@ -93,6 +93,10 @@ def microbatch(kind, index):
         return Microbatch(tokens, labels, torch.ones(rows, length), None, [0, length])
 
     position = torch.arange(length)
+    if kind in ("masked", "padded"):  # the ranks' counts differ, and those of the sequences do not
+        padding = (position >= 11).repeat(rows, 1)
+        mask = (~padding & (torch.rand(rows, length, generator=generator) > 0.25)).float()
+        return Microbatch(tokens, labels, mask, padding if kind == "padded" else None, [0, length])
     if kind == "packed":
         boundaries = ([0, 4, 16, 32], [0, 32], [0, 12, 20, 24, 32], [0, 28, 32])[index]
         padding = torch.isin(position, torch.tensor(boundaries) - 1)[None]

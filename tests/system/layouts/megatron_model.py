@@ -79,10 +79,12 @@ def build(case):
         for layer in block.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = GatheringAttention
     mtp = get_gpt_mtp_block_spec(config, block, use_transformer_engine=False) if case.mtp else None
+    reports = []
     if case.backend != "stock":
         options = {"backend": case.backend, "exact_weight_grad": case.exact}
-        block, _ = convert_spec(block, config, **options)
-        mtp, _ = convert_spec(mtp, config, **options)
+        (block, mtp), reports = zip(
+            *(convert_spec(spec, config, **options) for spec in (block, mtp)), strict=True
+        )
 
     gpt = GPTModel(
         config,
@@ -107,7 +109,7 @@ def build(case):
     model = DistributedDataParallel(config, ddp_config, wrapped)
     if ddp_config.overlap_grad_reduce:
         config.no_sync_func = model.no_sync
-    return model, placed_parameters(gpt, case)
+    return model, placed_parameters(gpt, case), reports
 
 
 def placed_parameters(gpt, case):
@@ -123,6 +125,7 @@ def placed_parameters(gpt, case):
     numbered = re.compile(r"(decoder\.layers\.|local_experts\.)(\d+)")
     placed = {}
     for name, parameter in gpt.named_parameters():
+        name = name.replace(".transformer_layer.", ".mtp_model_layer.")  # as 0.16 names it
         name = numbered.sub(lambda match: f"{match[1]}{first_of[match[1]] + int(match[2])}", name)
         placed[
             sizes.Place(name, parameter.shape, parallel_state.get_tensor_model_parallel_rank())

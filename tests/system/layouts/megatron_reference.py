@@ -72,7 +72,7 @@ def _step(case, weights, replicas):
     return objective, {name: float(value.detach()) for name, value in logged.items()}
 
 
-class _Routing(NamedTuple):
+class Routing(NamedTuple):
     logits: torch.Tensor  # [b, s, experts]
     valid: torch.Tensor  # [b, s]
 
@@ -91,7 +91,7 @@ class _Routing(NamedTuple):
 def _router_losses(routings, replicas):
     """One router's losses in each microbatch."""
     for index, routing in enumerate(routings):
-        rows = [_Routing(*row) for row in zip(*routing, strict=True)]
+        rows = [Routing(*row) for row in zip(*routing, strict=True)]
         sequences = max(sum(bool(row.valid.any()) for row in rows), 1)
         end = (index // replicas + 1) * replicas
         counts_so_far = sum(each.counts for each in routings[:end])
@@ -184,7 +184,7 @@ class _Forward:
 
     def experts(self, name, x, valid):
         logits = self.linear(f"{name}.router", x)
-        self.routings.append(_Routing(logits, valid))
+        self.routings.append(Routing(logits, valid))
         top = logits.topk(model.TOPK)
         gates = torch.zeros_like(logits).scatter(-1, top.indices, top.values.softmax(-1))
         return sum(

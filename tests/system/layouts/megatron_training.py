@@ -7,7 +7,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from pytriton_ops.integrations.megatron import patch
@@ -15,7 +15,6 @@ from tests.integrations.megatron.support import layout
 from tests.losses.reference import positions_of_rank
 from tests.support.device import record
 from tests.system.layouts import megatron_case as sizes
-from tests.system.layouts.megatron_dict_stage import DictStage
 from tests.system.layouts.megatron_model import build
 from tests.system.layouts.megatron_reference import METRIC_NAMES
 
@@ -24,24 +23,30 @@ def train(case):
     """Returns each step's logged losses, the last step's gradients, and the kernels launched."""
     is_stock = case.backend == "stock"
     with (
-        layout(
-            tensor_model_parallel_size=case.tp,
-            pipeline_model_parallel_size=case.pp,
-            context_parallel_size=case.cp,
-            expert_model_parallel_size=case.ep,
-            expert_tensor_parallel_size=case.expert_tp,
-        ),
+        layout_of(case),
         patch(
             mtp_loss=not is_stock,
             cross_entropy=case.cross_entropy,
             backend=None if is_stock else case.backend,
-        ),
+        ) as patched,
     ):
-        return _train(case)
+        return _train(case, patched.report)
 
 
-def _train(case):
-    model, parameters = build(case)
+def layout_of(case):
+    return layout(
+        tensor_model_parallel_size=case.tp,
+        pipeline_model_parallel_size=case.pp,
+        context_parallel_size=case.cp,
+        expert_model_parallel_size=case.ep,
+        expert_tensor_parallel_size=case.expert_tp,
+    )
+
+
+def _train(case, report):
+    from tests.system.layouts.megatron_dict_stage import DictStage  # older releases cannot
+
+    model, parameters, reports = build(case)
     stage = DictStage(model) if case.dict_output else None
     losses = []
     with record() as activity:
@@ -50,6 +55,9 @@ def _train(case):
             gradients = {place: p.main_grad / case.grad_scale for place, p in parameters.items()}
             for place, parameter in parameters.items():
                 parameter.data -= sizes.LEARNING_RATE * gradients[place]
+    for each in (report, *reports):  # else the check alone may have launched the kernels
+        assert not each.fell_back, each
+        assert all(part.check == "passed" for part in each.parts.values() if part.on_kernels), each
     return losses, gradients, set(activity.kernel_names)
 
 
@@ -59,7 +67,7 @@ def _step(case, model, stage):
     batches = [sizes.microbatch(case.batch, index) for index in indices]
     model.zero_grad_buffer()
     sums = get_forward_backward_func()(
-        forward_step_func=partial(_forward, case, stage),
+        forward_step_func=partial(forward_step, case, stage),
         data_iterator=iter(batches),
         model=model,
         num_microbatches=len(batches),
@@ -72,7 +80,7 @@ def _step(case, model, stage):
     return _logged_losses(case, sums, len(batches))
 
 
-def _forward(case, stage, batches, model):
+def forward_step(case, stage, batches, model):
     batch = next(batches)
     held = positions_of_rank(
         batch.boundaries, "zigzag", parallel_state.get_context_parallel_rank(), case.cp
@@ -114,7 +122,7 @@ def _logged_losses(case, sums, microbatches):
     """As Megatron's training loop reports them, on the last stage."""
     logged = {}
     if case.has_moe:
-        get_moe_metrics_tracker().report(
+        moe_utils.get_moe_metrics_tracker().report(
             loss_scale=1 / microbatches,
             iteration=0,
             total_loss_dict=logged,

@@ -1,0 +1,104 @@
+"""Compares each form of the cross entropy with Megatron's, over the tensor-parallel ranks."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytriton_ops.integrations.megatron.stand_ins import config_with, stand_in
+
+Pairs = dict[str, tuple[Tensor, Tensor]]
+_LENGTH, _BATCH, _HIDDEN, _SHARD = 4, 2, 32, 64
+
+
+def compare_logits_form(
+    ours: Callable[..., Tensor],
+    stock: Callable[..., Tensor],
+    model: Any,
+    like: Tensor,
+    generator: torch.Generator,
+) -> Pairs:
+    """Both are given the model, the labels and the logits."""
+    group, width = model.tp_group, like.shape[-1]
+    labels = torch.randint(width * group.size(), (_BATCH, _LENGTH), generator=generator)
+    labels = labels.to(like.device)
+    generator.manual_seed(1 + group.rank())
+    # Megatron's own fusion rounds every gradient to bf16.
+    dtype = torch.bfloat16 if model.config.cross_entropy_loss_fusion else like.dtype
+    logits = 3 * torch.randn(_LENGTH, _BATCH, width, generator=generator)
+    return _pairs(
+        lambda x: ours(model, labels, x),
+        lambda x: stock(model, labels, x),
+        {"the logits": logits.to(like.device, dtype)},
+    )
+
+
+def compare_linear_form(
+    fused: Any,
+    layer: Any,
+    model: Any,
+    postprocess: Callable[..., Tensor] | None,
+    generator: torch.Generator,
+) -> Pairs:
+    """With `postprocess`, all that the model does between its last layer and its loss is seen."""
+    group, device = model.tp_group, torch.device("cuda", torch.cuda.current_device())
+
+    def exact(*shape: int) -> Tensor:
+        """Their products need no rounding, in whichever order they are summed."""
+        return (torch.randint(-1, 2, shape, generator=generator) / 2).to(device, torch.bfloat16)
+
+    labels = torch.randint(
+        _SHARD * group.size(), (_BATCH, _LENGTH * group.size()), generator=generator
+    )
+    labels, hidden = labels.to(device), exact(_LENGTH * group.size(), _BATCH, _HIDDEN)
+    if layer.sequence_parallel:
+        hidden = hidden.chunk(group.size())[group.rank()]
+    generator.manual_seed(1 + group.rank())
+    layer = stand_in(
+        layer,
+        input_size=_HIDDEN,
+        output_size_per_partition=_SHARD,
+        gradient_accumulation_fusion=False,
+        gather_output=False,
+        output_dtype=None,
+    )
+
+    def stock_loss(labels: Tensor, logits: Tensor) -> Tensor:
+        return fused.stock(model, labels, logits)
+
+    def stock(hidden: Tensor, weight: Tensor) -> Tensor:
+        if postprocess is None:
+            return stock_loss(labels, layer(hidden, weight=weight)[0])
+        twin = stand_in(
+            model,
+            # The scale of the logits would be rounded at another point.
+            config=config_with(model.config, mtp_num_layers=None, use_mup=False),
+            output_layer=layer,
+            share_embeddings_and_output_weights=True,
+            shared_embedding_or_output_weight=lambda: weight,
+            compute_language_model_loss=stock_loss,
+        )
+        _, *parameters = inspect.signature(postprocess).parameters.values()
+        required = {each.name: None for each in parameters if each.default is each.empty}
+        return postprocess(twin, **{**required, "hidden_states": hidden, "labels": labels})
+
+    return _pairs(
+        lambda hidden, weight: fused.through_layer(layer, hidden, weight, labels),
+        stock,
+        {"the hidden states": hidden, "the weight": exact(_SHARD, _HIDDEN)},
+    )
+
+
+def _pairs(
+    ours: Callable[..., Tensor], stock: Callable[..., Tensor], inputs: dict[str, Tensor]
+) -> Pairs:
+    def results(loss: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        leaves = [each.clone().requires_grad_() for each in inputs.values()]
+        losses = loss(*(leaf.clone() for leaf in leaves))  # Megatron overwrites the logits
+        weights = torch.linspace(0.5, 1, losses.numel(), device=losses.device).view_as(losses)
+        return losses.detach().clone(), *torch.autograd.grad(losses, leaves, weights)
+
+    names = ["the loss", *(f"the gradient of {name}" for name in inputs)]
+    return dict(zip(names, zip(results(ours), results(stock), strict=True), strict=True))

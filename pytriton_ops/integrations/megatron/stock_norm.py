@@ -1,0 +1,70 @@
+"""The norm that a slot would have held: what ours is checked against, and falls back to."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytriton_ops.integrations.megatron.stand_ins import config_with
+
+Pairs = dict[str, tuple[Tensor, Tensor]]
+
+
+class StockNorm:
+    """It is given its weight in each call. Without a builder it is torch's norm."""
+
+    def __init__(
+        self, width: int, eps: float, zero_centered: bool, builder: Any = None, config: Any = None
+    ) -> None:
+        self._width, self._eps, self._zero_centered = width, eps, zero_centered
+        self._builder, self._config = builder, config
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        gamma, module = weight.float() + self._zero_centered, self._module
+        # A call of TE's module would take the first module's turn to update the FP8 scales.
+        if module is None or type(module).__module__.startswith("transformer_engine."):
+            gamma = gamma + getattr(module, "zero_centered_gamma", False)
+            y = torch.rms_norm(x.float(), [self._width], gamma, getattr(module, "eps", self._eps))
+        else:
+            y = torch.func.functional_call(module, {"weight": gamma}, x.float())
+        return y.to(weight.dtype)
+
+    @cached_property
+    def _module(self) -> Any:
+        if self._builder is None:
+            return None
+        refused_by_torchs = (
+            "sequence_parallel",
+            "layernorm_zero_centered_gamma",
+            "persist_layer_norm",
+            "memory_efficient_layer_norm",
+        )
+        config = config_with(self._config, **dict.fromkeys(refused_by_torchs, False))
+        return self._builder(config=config, hidden_size=self._width, eps=self._eps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A config holds the training loop's functions, and through them the whole model."""
+        return StockNorm, (self._width, self._eps, self._zero_centered)
+
+
+def compare_norms(
+    ours: Callable[..., Tensor],
+    stock: Callable[..., Tensor],
+    shapes: dict[str, tuple[int, ...]],
+    like: Tensor,
+    generator: torch.Generator,
+) -> Pairs:
+    """Both take one tensor of each shape. The first is small, so that eps matters."""
+    inputs = [torch.randn(shape, generator=generator) for shape in shapes.values()]
+    dy = torch.randn(inputs[0].shape, generator=generator).to(like.device, like.dtype)
+    inputs[0] /= 16
+    inputs = [each.to(like.device, like.dtype).requires_grad_() for each in inputs]
+
+    def results(norm: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        y = norm(*inputs).view(dy.shape)
+        return y, *torch.autograd.grad(y, inputs, dy)
+
+    names = ["the output", *(f"the gradient of {name}" for name in shapes)]
+    return dict(zip(names, zip(results(ours), results(stock), strict=True), strict=True))
