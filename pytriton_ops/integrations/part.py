@@ -115,6 +115,10 @@ class Part:
         return next(filter(None, (watcher() for watcher in self.watchers)), None)
 
     @property
+    def was_called(self) -> bool:
+        return bool(self.on_kernels or self.off_kernels or self.in_graphs)
+
+    @property
     def fell_back(self) -> bool:
         problems = self.why_absent, self.off_kernels, self.displaced_by, self._is_trusted is False
         return any(problems)

@@ -84,8 +84,17 @@ class Patch:
         """Puts back the stock code, or what `install` put there. A second call does nothing."""
         was_in_place = _in_place.get(self._library) is self
         self._take_out()
-        if was_in_place and (installed := _installed.get(self._library)) is not None:
-            uninstall(self._library) if installed is self else installed.apply()
+        installed = _installed.get(self._library)
+        if installed is self:
+            uninstall(self._library)
+        elif was_in_place and installed is not None:
+            installed.apply()
+
+    @property
+    def taken_over_by(self) -> "Patch | None":
+        """The other patch of this library that is in place, if there is one."""
+        in_place = _in_place.get(self._library)
+        return None if in_place is self else in_place
 
     def __enter__(self) -> "Patch":
         return self
