@@ -4,8 +4,22 @@ from glob import glob
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import find_namespace_packages, find_packages, setup
+from setuptools.command.build_py import build_py
 
 ParallelCompile().install()
+
+
+class BuildWithStartupHook(build_py):
+    """Python reads .pth files only at the top of site-packages, where no package can put one."""
+
+    def run(self) -> None:
+        super().run()
+        # An editable wheel leaves out the build folder, and holds what is installed into it.
+        install = self.get_finalized_command("install")
+        top = install.install_lib if self.editable_mode else self.build_lib
+        for name in ("pytriton_ops.pth", "_pytriton_ops_startup.py"):
+            self.copy_file(f"startup/{name}", f"{top}/{name}")
+
 
 kernel_folders = {
     f"pytriton_ops.kernels.{name}": f"kernels/{name.replace('.', '/')}"
@@ -17,6 +31,7 @@ setup(
     package_dir={"pytriton_ops": "pytriton_ops", **kernel_folders},
     package_data={"": ["*.cu", "*.cuh", "*.pyi", "py.typed"]},
     include_package_data=False,
+    cmdclass={"build_py": BuildWithStartupHook},
     ext_modules=[
         Pybind11Extension(
             "pytriton_ops._C",

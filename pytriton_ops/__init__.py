@@ -26,6 +26,7 @@ from pytriton_ops.norm.exact.exact_sum import ExactSum
 from pytriton_ops.norm.functional import add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
 from pytriton_ops.norm.gated import gated_rms_norm
 from pytriton_ops.norm.quantized.functional import QuantizedNorm, quantized_rms_norm
+from pytriton_ops.run.installation import install
 
 moved.keep_old_paths()
 
@@ -51,6 +52,7 @@ __all__ = [
     "finish_exact_weight_grads",
     "fused_moe_aux_loss",
     "gated_rms_norm",
+    "install",
     "keep_in_graph",
     "linear_cross_entropy",
     "mtp_loss",

@@ -1,1 +1,1 @@
-"""`python -m pytriton_ops.run SCRIPT ARGS` runs a training script on our kernels, unchanged."""
+"""`install()` and `python -m pytriton_ops.run`, which put our kernels under a trainer."""

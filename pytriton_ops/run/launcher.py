@@ -1,88 +1,69 @@
-"""Runs a script as Python would, and patches each library when the script imports it.
-
-Importing them here instead would come before the script's changes to `sys.path` and to the
-environment, which decide which Megatron it gets and how TE behaves.
-"""
+"""Calls `install()`, for this process and its children, and runs a script as Python would."""
 
 import argparse
 import os
 import runpy
+import site
 import sys
-import textwrap
 from collections.abc import Sequence
-from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
+from typing import Any
 
-from pytriton_ops.run.import_hook import when_imported
-from pytriton_ops.run.parts import PARTS, Part
-from pytriton_ops.runtime.backends import BACKENDS
+from pytriton_ops.run import exit_report, flags
+from pytriton_ops.run.installation import install
+
+_RANK_FLAGS = ("--local-rank", "--local_rank")  # torch.distributed.launch's and DeepSpeed's
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parse(arguments)
-    parts = [part for part in PARTS if part.name not in options.turned_off]
-    outcomes: dict[Part, object] = {
-        part: f"Nothing was taken over, since the script did not import {part.package}."
-        for part in parts
-    }
-
-    def install(part: Part) -> None:
-        try:
-            outcomes[part] = part.install(options)
-        except ImportError as error:
-            # Libraries guard their optional imports, and would go on without the package.
-            outcomes[part] = "Failed."
-            sys.exit(f"pytriton_ops.run: {error}. Pass {part.flag} to run without this part.")
-        _say(f"taking over {part.description}")
-
-    for part in parts:
-        when_imported(part.package, partial(install, part))
-    sys.argv = options.command
+    options, command, is_module = _parse(arguments)
+    os.environ[flags.VARIABLE] = flags.to_variable(options)
+    if not _has_startup_hook():
+        exit_report.say_once_per_job(
+            "warning: Python processes that the script starts, as with spawn or Ray, will not be "
+            "patched, since pytriton_ops.pth is not in this environment's site-packages. "
+            "Install pytriton_ops there with pip, or call pytriton_ops.install() in each."
+        )
+    install(**options)
+    sys.argv, process = command, os.getpid()
     try:
-        (_run_module if options.is_module else _run_script)(options.command[0])
+        (_run_module if is_module else _run_script)(command[0])
     finally:
-        for part, outcome in outcomes.items():
-            _say(f"{part.description}\n{textwrap.indent(str(outcome), '  ')}")
+        if os.getpid() == process:  # a child of `os.fork` leaves through here too
+            exit_report.print_now()
 
 
-def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+def _parse(arguments: Sequence[str] | None) -> tuple[dict[str, Any], list[str], bool]:
     parser = argparse.ArgumentParser(
         prog="python -m pytriton_ops.run",
         usage="%(prog)s [options] [-m] SCRIPT [ARGS ...]",
         description="Runs a training script on the kernels of pytriton_ops, with no change to it.",
         allow_abbrev=False,
     )
-    for part in PARTS:
-        parser.add_argument(
-            part.flag,
-            dest="turned_off",
-            action="append_const",
-            const=part.name,
-            default=[],
-            help=f"leave {part.description} alone",
-        )
-    parser.add_argument(
-        "--cross-entropy",
-        choices=["logits", "linear"],
-        help="fuse Megatron's cross entropy; linear keeps no logits, for a fourth matrix product",
-    )
-    parser.add_argument(
-        "--backend", choices=BACKENDS, help="by default PYTRITON_OPS_BACKEND, else the best"
-    )
+    flags.add_flags(parser)
+    for flag in _RANK_FLAGS:
+        parser.add_argument(flag, dest=flag, metavar="N", help="is passed on to the script")
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     # One positional for both, or argparse would drop a `--` that follows the script.
     parser.add_argument("command", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER)
-    options = parser.parse_args(arguments)
-    if options.command[:1] == ["--"]:
-        del options.command[0]
-    if options.cross_entropy and "megatron" in options.turned_off:
-        parser.error("--cross-entropy is given with --no-megatron; expected only one of them")
-    if not options.command:
+    parsed = parser.parse_args(arguments)
+    options, command = flags.options_of(parser, parsed), parsed.command
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command:
         parser.error("no SCRIPT is given; expected the path of a Python file")
-    if not options.is_module and not os.path.isfile(options.command[0]):
-        parser.error(f"SCRIPT is {options.command[0]!r}, which is no file; expected a Python file")
-    return options
+    if not parsed.is_module and not os.path.isfile(command[0]):
+        parser.error(f"SCRIPT is {command[0]!r}, which is no file; expected a Python file")
+    command[1:1] = [f"{flag}={rank}" for flag in _RANK_FLAGS if (rank := getattr(parsed, flag))]
+    return options, command, parsed.is_module
+
+
+def _has_startup_hook() -> bool:
+    folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        folders.append(site.getusersitepackages())
+    return any(os.path.isfile(os.path.join(folder, "pytriton_ops.pth")) for folder in folders)
 
 
 def _run_script(path: str) -> None:
@@ -97,9 +78,3 @@ def _run_script(path: str) -> None:
 
 def _run_module(name: str) -> None:
     runpy.run_module(name, run_name="__main__", alter_sys=True)
-
-
-def _say(text: str) -> None:
-    """On rank 0 only, and to stderr, since the script's output is its own."""
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
-        print(f"pytriton_ops: {text}", file=sys.stderr, flush=True)

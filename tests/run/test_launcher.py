@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import multiprocessing
 import os
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from pytriton_ops.run import launcher
-from pytriton_ops.run.parts import PARTS, Part
+from pytriton_ops.run.targets import TARGETS
+from tests.run.toy_trainers import patched, write, write_trainers
 from tests.support.processes import run_in_process
 
 DESCRIBES_ITSELF = """
@@ -29,16 +32,9 @@ sys.exit(7)
 """
 
 
-def write(path, text=""):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return str(path)
-
-
-def _launch(arguments, rank, parts):
+def _launch(arguments, rank):
+    multiprocessing.current_process().name = "MainProcess"  # as a launcher's is
     os.environ["RANK"] = rank
-    if parts:
-        launcher.PARTS = parts
     with (
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
@@ -52,34 +48,21 @@ def _launch(arguments, rank, parts):
     return code, out.getvalue(), err.getvalue()
 
 
-def launch(*arguments, rank="0", parts=None):
-    return run_in_process(_launch, arguments, rank, parts)
-
-
-def _mark(options):
-    sys.modules["library"].marks.append(options.backend)
-    return sys.modules["library"].marks
-
-
-MARKING = tuple(Part(name, "library", f"the {name} thing", _mark) for name in ("first", "second"))
+def launch(*arguments, rank="0"):
+    return run_in_process(_launch, arguments, rank)
 
 
 @pytest.fixture
 def script(tmp_path):
-    """It finds its library only through its own change to the path, and first only looks."""
-    write(tmp_path / "vendored/library/__init__.py", "import os; marks = [os.environ['SETTING']]")
-    write(tmp_path / "vendored/library/part.py", "from library import marks; seen = list(marks)")
-    return write(
-        tmp_path / "train.py",
-        f"""
-import importlib.util, os, sys
-sys.path.append({str(tmp_path / "vendored")!r})
-os.environ["SETTING"] = "set"
-assert importlib.util.find_spec("library")
-from library.part import seen
-print(seen, type(sys.modules["library"].__loader__).__name__)
-""",
-    )
+    """It finds its trainers only through its own change to the path, and first only looks."""
+    text = f"""
+        import importlib.util, sys
+        sys.path.insert(0, {write_trainers(tmp_path / "vendored")!r})
+        assert importlib.util.find_spec("megatron.core")
+        import megatron.core
+        print(megatron.core.state(), type(megatron.core.__loader__).__name__)
+    """
+    return write(tmp_path / "train.py", text)
 
 
 def test_the_script_sees_what_it_sees_under_python(tmp_path):
@@ -99,29 +82,40 @@ def test_the_script_sees_what_it_sees_under_python(tmp_path):
     )
     assert (launched.returncode, launched.stdout) == (plain.returncode, plain.stdout)
     assert launched.returncode == 7 and "__main__" in launched.stdout
-    assert launched.stderr.count("the script did not import") == len(PARTS)
+    assert launched.stderr.count("this process did not import") == len(TARGETS)
 
 
 def test_parts_go_in_when_the_script_imports_their_package(script):
-    code, out, err = launch("--backend", "triton", script, parts=MARKING)
-    assert (code, out) == (None, "['set', 'triton', 'triton'] SourceFileLoader\n")
-    assert err.splitlines()[:4] == [
-        "pytriton_ops: taking over the first thing",
-        "pytriton_ops: taking over the second thing",
-        "pytriton_ops: the first thing",
-        "  ['set', 'triton', 'triton']",
-    ]
+    code, out, err = launch("--backend", "triton", script)
+    assert (code, out) == (None, f"{patched(backend='triton')} SourceFileLoader\n")
+    assert err.count("taking over") == err.count(": 1 eager calls on our kernels") == len(TARGETS)
 
 
-def test_a_flag_turns_one_part_off(script):
-    _, out, err = launch("--no-first", script, parts=MARKING)
-    assert out.startswith("['set', None]")
-    assert "second" in err and "first" not in err
+def test_flags_turn_parts_off(script):
+    _, out, err = launch("--no-te", "--no-cross-entropy", "--no-self-check", script)
+    assert out.startswith(str([None, *patched(None, self_check=False)[1:]]))
+    assert "Megatron" in err and "Transformer Engine" not in err
 
 
-def test_only_rank_0_prints(script):
-    _, out, err = launch(script, rank="1", parts=MARKING)
-    assert out.startswith("['set', None, None]") and not err
+def test_another_rank_is_silent_if_nothing_fell_back(script):
+    _, out, err = launch(script, rank="1")
+    assert out.startswith(str(patched())) and not err
+
+
+@pytest.mark.parametrize("flag", ["--local-rank=0", "--local_rank=0"])
+def test_a_local_rank_before_the_script_reaches_it(flag, tmp_path):
+    script = write(tmp_path / "train.py", "import sys; print(sys.argv[1:])")
+    assert launch(flag, "--no-te", script, "own")[:2] == (None, f"{[flag, 'own']}\n")
+
+
+def _launch_without_the_hook(script):
+    site.PREFIXES[:], site.ENABLE_USER_SITE = [os.path.dirname(script)], False
+    return _launch([script], "0")
+
+
+def test_it_warns_if_it_cannot_reach_its_children(script):
+    _, out, err = run_in_process(_launch_without_the_hook, script)
+    assert out.startswith(str(patched())) and "will not be patched" in err
 
 
 def test_a_script_that_raises_still_gets_its_report(tmp_path):
@@ -134,16 +128,15 @@ def test_a_module_runs_as_main():
     assert code is None and "December 2026" in out
 
 
-def test_an_unknown_te_stops_the_run_even_if_the_script_guards_its_import(tmp_path):
+def test_an_unknown_te_is_left_alone_with_the_reason(tmp_path):
     write(
         tmp_path / "transformer_engine/__init__.py", "from . import pytorch\n__version__ = '2.2.0'"
     )
     write(tmp_path / "transformer_engine/pytorch.py")
-    guarded = "try:\n  import transformer_engine\nexcept ImportError:\n  pass\nprint('trained')"
-    script = write(tmp_path / "train.py", guarded)
-    code, out, _ = launch(script)
-    assert "version 2.2.0" in code and "--no-te" in code and not out
-    assert launch("--no-te", script)[:2] == (None, "trained\n")
+    script = write(tmp_path / "train.py", "import transformer_engine; print('trained')")
+    code, out, err = launch(script, rank="1")
+    assert (code, out) == (None, "trained\n")
+    assert "report of rank 1" in err and "left to the stock code, since" in err
 
 
 @pytest.mark.parametrize(
@@ -153,6 +146,7 @@ def test_an_unknown_te_stops_the_run_even_if_the_script_guards_its_import(tmp_pa
         (["absent.py"], "'absent.py', which is no file"),
         (["--no-t"], "--no-t"),
         (["--no-megatron", "--cross-entropy", "linear"], "expected only one"),
+        (["--no-cross-entropy", "--cross-entropy", "linear"], "not allowed with"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):

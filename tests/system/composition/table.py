@@ -343,5 +343,5 @@ TABLE = {
 # Records; what tests/nn covers, which ends in these functions; and a function that only raises.
 NOT_IN_THE_TABLE = {
     *("MtpLoss", "MtpTargets", "QuantizedNorm", "ReplacementReport", "RouterLosses"),
-    *("GatedRMSNorm", "replace_rmsnorm", "check_indices"),
+    *("GatedRMSNorm", "replace_rmsnorm", "check_indices", "install"),
 }

@@ -1,0 +1,36 @@
+"""What `install()` can take over. Each has a keyword and a flag that turn it off."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    """Once `package` is imported, `make_patch` of `module` is called with these `options`."""
+
+    name: str
+    description: str
+    package: str
+    module: str
+    options: tuple[str, ...] = ("backend", "self_check")
+
+
+TARGETS = (
+    Target(
+        "te",
+        "the RMSNorms of Transformer Engine",
+        "transformer_engine.pytorch",
+        "pytriton_ops.integrations.transformer_engine.patching",
+    ),
+    Target(
+        "megatron",
+        "the losses and loss scales of Megatron",
+        "megatron.core",
+        "pytriton_ops.integrations.megatron.patching",
+        ("backend", "self_check", "cross_entropy"),
+    ),
+    Target(
+        "router",
+        "the routers of Megatron",
+        "megatron.core",
+        "pytriton_ops.integrations.megatron.default_router",
+    ),
+)
