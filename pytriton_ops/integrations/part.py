@@ -51,15 +51,26 @@ class Part:
             return ours(*arguments, **keywords)
         before = _C.launch_count()
         result = ours(*arguments, **keywords)
+        self.count_call(before)
+        return result
+
+    def count_call(self, launches_before: int) -> None:
+        """For an eager call that has just ended, where `run` would cost too much."""
         if comparison.is_running():
-            return result
-        if _C.launch_count() == before:
+            return
+        if _C.launch_count() == launches_before:
             self.off_kernels[NO_KERNEL] += 1
         elif torch.cuda.is_current_stream_capturing():
             self.in_graphs.add("captured")
         else:
             self.on_kernels += 1
-        return result
+
+    def note_traced(self, why_without: str | None) -> None:
+        """For a call that went into a graph, with our code or without it."""
+        if why_without is None:
+            self._note_compiled()
+        else:
+            self._note_left_while_compiling(why_without, False)
 
     def step_aside(self, reason: str, *, warns: bool = True) -> None:
         """Counts a call that is left to the stock code. Each reason warns once, on every rank."""
