@@ -35,7 +35,7 @@ class Part:
 
     name: str
     checks_itself: bool = True
-    on_kernels: int = 0
+    on_kernels: int = field(default_factory=int)  # a default on the class would slow each count
     off_kernels: Counter[str] = field(default_factory=Counter)
     in_graphs: set[str] = field(default_factory=set)
     check: str = NOT_CHECKED
@@ -118,7 +118,7 @@ class Part:
 
     def note_absent(self, reason: str, *, warns: bool = True) -> None:
         self.why_absent = reason
-        if warns:
+        if warns and self._is_trusted is not False:  # a failed check has warned already
             self._warn(reason)
 
     @property

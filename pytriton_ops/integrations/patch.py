@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from pytriton_ops.integrations.part import Part
+from pytriton_ops.runtime.naming import name_of
 
 _INHERITED = object()
 
@@ -174,14 +175,6 @@ def patch_in_place(library: str) -> Patch | None:
 def uninstall(library: str | None) -> None:
     if (installed := _installed.pop(library, None)) is not None:
         installed._take_out()
-
-
-def name_of(function: Any) -> str:
-    """By where its code lies, since `functools.wraps` copies `__module__`."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    module = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-    return f"{module}.{getattr(function, '__qualname__', type(function).__name__)}"
 
 
 def _rebind(name: str, old: Any, new: Any) -> None:

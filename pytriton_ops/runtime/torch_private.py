@@ -165,6 +165,20 @@ def _last_comparison() -> bool:
     return _comparisons.pop()
 
 
+def call_unguarded(owner: Any, method: str, argument: str | None) -> None:
+    """In code that Dynamo traces, calls the real object's method. It guards nothing that this
+    reads, so objects that share compiled code go on sharing it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_unguarded)
+
+
+def _call_unguarded(context: Any) -> None:
+    owner = context.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    method, argument = (context.get_local(n).as_python_constant() for n in ("method", "argument"))
+    getattr(owner, method)(argument)
+
+
 # The running backward pass.
 pass_names_no_inputs = _find("torch:autograd._is_checkpoint_valid")
 current_pass_id = _find("torch:_C._current_graph_task_id")

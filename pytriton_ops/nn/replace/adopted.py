@@ -7,19 +7,25 @@ compute the same, serves wherever ours cannot or should not.
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, fx, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from pytriton_ops._C import launch_count
 from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
-from pytriton_ops.nn.replace.candidates import forward_arguments
+from pytriton_ops.nn.replace import forwards, linear_attention
+from pytriton_ops.nn.replace.candidates import forward_arguments, names_read_by
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
+
+if TYPE_CHECKING:
+    from pytriton_ops.integrations.part import Part
 
 # Not every Exception: checkpointing raises one of its own to end a recomputation early.
 _BAD_INPUT = (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
@@ -47,7 +53,9 @@ class Adopted(RMSNorm):
     _probed_values: list[Any] | None = None  # None where it never serves
     _eps_follows_dtype = False  # as for torch's eps of None
     _differs_from_probe = False  # an attribute of the original's has changed, so only it can serve
+    _part: "Part | None" = None  # where its calls are counted
 
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["_part"]
     __jit_unused_properties__: ClassVar[list[str]] = [
         name for name, member in vars(RMSNorm).items() if isinstance(member, property)
     ]
@@ -71,8 +79,16 @@ class Adopted(RMSNorm):
         """Keeps transformers from binding a Hub layer's forward at each `train()` and `eval()`."""
         return False
 
+    __repr__ = nn.Module.__repr__  # the original's own would hide the next method
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, by pytriton_ops"
+
     def __setattr__(self, name: str, value: Any) -> None:
         """The original's attributes go on meaning what they meant."""
+        if name == "casting_mode":
+            self._give_way_to_liger()
+            return setattr(self, name, value)
         if name in (names_of_eps := self._names_of_eps()):
             vars(self).update(dict.fromkeys(names_of_eps, value))
             if self._probed_values is not None:
@@ -88,6 +104,18 @@ class Adopted(RMSNorm):
             vars(self)["_eps_follows_dtype"] = False
         super().__setattr__(name, value)
 
+    def _give_way_to_liger(self) -> None:
+        """Liger binds its forward unseen, through `__dict__`, just after it sets this attribute."""
+        warnings.warn(
+            "Liger's norms displace those of pytriton_ops. To keep ours, replace them after Liger "
+            'is applied, or give Trainer liger_kernel_config={"rms_norm": False}',
+            stacklevel=3,
+        )
+        ours = type(self).forward
+        vars(self).pop("_part", None)
+        object.__setattr__(self, "__class__", self._original)
+        forwards.rebind(self, ours, type(self).forward)
+
     def _names_of_eps(self) -> list[str]:
         """Ours and the original's, such as `variance_epsilon`, if that reads one at all."""
         read, held = self._names_read, vars(self)
@@ -102,23 +130,35 @@ class Adopted(RMSNorm):
             return old != value
         return old is not value
 
-    def _serve(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if named:
-            inputs = self._in_order(inputs, named)
+    def _serve_uncommon(self, inputs: tuple[Any, ...], is_traced: bool) -> Any:
         if self._differs_from_probe:
             return self._as_changed_original(inputs)
-        if (is_compiling() or torch_private.is_jit_tracing()) and self._is_left_to_tracer():
+        if is_traced and self._is_left_to_tracer():
             return self._original_forward(*inputs)
-        if self._eps_follows_dtype and getattr(inputs[0], "dtype", None) == torch.float64:
+        if self._eps_follows_dtype and _is_float64(inputs[0]):
             return self._in_float64(inputs)
         try:
-            return self._our_forward(*inputs)
-        except Refusal:
-            raise
+            result = self._our_forward(*inputs)
         except (TypeError, ValueError) as error:
             return self._serve_what_was_refused(inputs, error)
+        self._count(None)
+        return result
+
+    def _count(self, why_not_on_kernels: str | None) -> None:
+        """Any call but an eager one of our forward. The compiler must not see the part."""
+        if is_dynamo_compiling():
+            torch_private.call_unguarded(self, "_note_traced", why_not_on_kernels)
+        elif why_not_on_kernels is None or is_compiling() or torch_private.is_jit_tracing():
+            self._note_traced(why_not_on_kernels)
+        elif self._part is not None:
+            self._part.step_aside(why_not_on_kernels, warns=False)
+
+    def _note_traced(self, why_not_on_kernels: str | None) -> None:
+        if self._part is not None:
+            self._part.note_traced(why_not_on_kernels)
 
     def _in_float64(self, inputs: tuple[Any, ...]) -> Any:
+        self._count("the input is float64")
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), eps=torch.finfo(torch.float64).eps, _last_call=None)
         return twin._our_forward(*inputs)
@@ -153,12 +193,16 @@ class Adopted(RMSNorm):
             return False
         if not self._original_can_serve():
             return False
-        if not is_compiling():
+        if is_compiling():
+            self._count("the compiler fuses the model's own code with its neighbours")
+        else:
             self._step_down((), "a saved torch.jit.trace of its kernels would need this package")
         return True
 
     def _serve_what_was_refused(self, inputs: tuple[Any, ...], error: Exception) -> Any:
         """Such as FX's proxies, complex numbers, or a shape that broadcasts with the weight."""
+        if isinstance(error, Refusal):
+            raise error
         proxies = [each for each in inputs if isinstance(each, fx.Proxy)]
         if proxies and (path := self._path_as_leaf(proxies[0].tracer)):
             return proxies[0].tracer.create_proxy("call_module", path, inputs, {})
@@ -192,6 +236,7 @@ class Adopted(RMSNorm):
             each for each in (*inputs, self._parameters.get("weight")) if isinstance(each, Tensor)
         ]
         step_down(self.backend, tensors[0].device if tensors else torch.device("cpu"), obstacle)
+        self._count(obstacle) if inputs else self._note_traced(obstacle)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle cannot find a class that was made at run time by its name.
@@ -203,53 +248,101 @@ class AdoptedGated(Adopted, GatedRMSNorm):
     _PROBED = (*Adopted._PROBED, "activation", "gate_first")
 
 
+def _is_float64(x: Any) -> bool:
+    return getattr(x, "dtype", None) == torch.float64
+
+
+def _new_forward() -> Callable[..., Any]:
+    """It is to run among the original's globals, so it reads only its closure."""
+    compiling, jit_tracing, is_float64 = is_compiling, torch_private.is_jit_tracing, _is_float64
+    launches, stream_of, current_device = launch_count, torch_private.current_stream, -1
+
+    def forward(self: Adopted, *inputs: Any, **named: Any) -> Any:
+        if named:
+            inputs = self._in_order(inputs, named)
+        if compiling() or jit_tracing():
+            return self._serve_uncommon(inputs, is_traced=True)
+        if self._differs_from_probe or (self._eps_follows_dtype and is_float64(inputs[0])):
+            return self._serve_uncommon(inputs, is_traced=False)
+        before = launches()
+        try:
+            result = self._our_forward(*inputs)
+        except (TypeError, ValueError) as error:
+            return self._serve_what_was_refused(inputs, error)
+        if (part := self._part) is not None:
+            # The default stream is never captured, and asking whether another is costs more.
+            if launches() != before and not stream_of(current_device):
+                part.on_kernels += 1
+            else:
+                part.count_call(before)
+        return result
+
+    return forward
+
+
+class AdoptedKernel(Adopted):
+    """For an original that is a kernel itself, and may take a residual as well."""
+
+    _forward_without_residual = _new_forward()
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        count = len(self._input_names)
+        if not named and len(inputs) <= count:
+            return self._forward_without_residual(*inputs)
+        return self._serve_options(inputs, named, count)
+
+    def _serve_options(self, inputs: tuple[Any, ...], named: dict[str, Any], count: int) -> Any:
+        options = linear_attention.RESIDUAL_OPTIONS
+        given = [*inputs[count:], *[named[name] for name in named if name in options]]
+        if all(each is None or each is False for each in given):
+            others = {name: named[name] for name in named if name not in options}
+            return self._forward_without_residual(*inputs[:count], **others)
+        if not self._original_can_serve():
+            raise RuntimeError(
+                f"{self!r} was given one of {options}, which only its own forward takes; expected "
+                "the settings that replace_rmsnorm found, since that forward follows no others"
+            )
+        self._count("it is given a residual, or asked for one")
+        return self._original_forward(*inputs, **named)
+
+    def _is_left_to_tracer(self) -> bool:
+        return False
+
+
 @torch_private.run_while_tracing
 def _environment_names_a_backend() -> bool:
     return bool(os.environ.get(BACKEND_VARIABLE))
 
 
-def _names_read_by(original: Any) -> frozenset[str]:
-    """By its forward, and by the methods that this calls."""
-    names: set[str] = set()
-    unread = ["forward"]
-    while unread:
-        member = inspect.getattr_static(original, unread.pop(), None)
-        if inspect.isfunction(function := inspect.unwrap(getattr(member, "fget", member))):
-            found = set(function.__code__.co_names) - names
-            names |= found
-            unread += found
-    return frozenset(names - vars(nn.Module()).keys() - {"__class__"})
-
-
 @functools.cache
 def adopted_class(original: Any) -> Any:
-    names = forward_arguments(original)
+    names, is_kernel = forward_arguments(original), linear_attention.is_known(original)
+    if is_kernel:
+        names = tuple(name for name in names if name not in linear_attention.RESIDUAL_OPTIONS)
+    forward = AdoptedKernel.forward if is_kernel else _new_forward()
     members = {
         "__module__": original.__module__,  # FX keeps a class of torch's whole
         "_original": original,
         "_original_forward": original.forward,
         "_input_names": names,
-        "_names_read": _names_read_by(original),
-        "forward": _forward_like(original.forward),
+        "_names_read": names_read_by(original),
+        "forward": _disguised(forward, original.forward),
     }
     if hasattr(original, "reset_parameters"):
         members["reset_parameters"] = original.reset_parameters
-    base = Adopted if len(names) == 1 else AdoptedGated
-    # Frameworks choose how to initialise and shard a module by what its class's name contains.
-    return type(f"Fused{original.__name__}", (base, original), members)
+    bases = (Adopted if len(names) == 1 else AdoptedGated), original
+    # Frameworks choose how to load, initialise and shard a module by its class's name.
+    return type(original.__name__, (AdoptedKernel, *bases) if is_kernel else bases, members)
 
 
-def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
+def _disguised(forward: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     """Ours when it is called, and the original when it is read.
 
     Export and sharding rules read its signature. TorchScript reads its source, and looks up the
     names in that among the function's globals.
     """
-
-    def forward(self: Adopted, *inputs: Any, **named: Any) -> Any:
-        return self._serve(inputs, named)
-
-    twin = FunctionType(forward.__code__.replace(), inspect.unwrap(original).__globals__)
+    code, names = forward.__code__.replace(), inspect.unwrap(original).__globals__
+    twin = FunctionType(code, names, "forward", closure=forward.__closure__)
     return functools.update_wrapper(twin, original, ("__doc__", "__annotations__"), ())
 
 

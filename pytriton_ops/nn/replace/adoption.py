@@ -12,6 +12,7 @@ from pytriton_ops.nn.replace import forwards
 from pytriton_ops.nn.replace.adopted import adopted_class
 from pytriton_ops.nn.replace.convention import Convention
 from pytriton_ops.nn.rms_norm import RMSNorm
+from pytriton_ops.runtime.naming import name_of
 
 
 class Adoption:
@@ -19,6 +20,7 @@ class Adoption:
 
     def __init__(self, module: nn.Module, kind: Any, settings: dict[str, Any]) -> None:
         self.module, self.kind, self.settings = module, kind, settings
+        self.is_probed = False
 
     def apply(self) -> None:
         module, attributes = self.module, vars(self.module)
@@ -34,18 +36,23 @@ class Adoption:
         forwards.rebind(module, self._forward, self.kind.forward)
 
     def check_can_undo(self, name: str) -> None:
-        if type(self.module) is not self.kind:
+        if type(self.module) not in (self.kind, self._original):  # as after Liger has taken it
             raise RuntimeError(
                 f"{name or 'the model'} has become a {type(self.module).__name__} since it was "
                 f"replaced; expected a {self.kind.__name__}"
             )
+
+    def displaced_by(self) -> str | None:
+        ours = self.kind.forward if isinstance(self.module, self.kind) else None
+        other = forwards.other_forward(self.module, lambda function: function is ours)
+        return None if other is None else name_of(other)
 
     def undo(self) -> None:
         module, attributes = self.module, vars(self.module)
         # What was set since, under a name that the original has too, stays set.
         shared = [name for name in self.settings if name in self._before and name[0] != "_"]
         changed = {n: attributes[n] for n in shared if attributes[n] != self.settings[n]}
-        for name in (*self.settings, "_exact_sum", "_last_call", "_differs_from_probe"):
+        for name in (*self.settings, "_exact_sum", "_last_call", "_differs_from_probe", "_part"):
             attributes.pop(name, None)
         attributes.update(self._before | changed)
         if not self._had_weight:

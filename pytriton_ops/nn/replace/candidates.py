@@ -24,17 +24,32 @@ def may_be_rms_norm(module: nn.Module) -> bool:
     return "norm" in names and not isinstance(module, _OTHER_NORMS) and not _extras(module)
 
 
-def check_is_plain(module: nn.Module) -> None:
-    """A replacement takes a tensor and perhaps its gate, and holds a weight at most."""
+def check_takes_a_tensor_and_its_gate(module: nn.Module) -> None:
     arguments = forward_arguments(type(module))
     if len(arguments) not in (1, 2):
         raise Unsuitable(f"its forward takes ({', '.join(arguments)}): not a tensor and its gate")
+
+
+def check_holds_only_a_weight(module: nn.Module) -> None:
     if extras := _extras(module):
         raise Unsuitable(f"it holds more than a weight Parameter: {', '.join(extras)}")
 
 
 def forward_arguments(kind: type[nn.Module]) -> tuple[str, ...]:
     return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+def names_read_by(kind: type[nn.Module]) -> frozenset[str]:
+    """By its forward, and by the methods that this calls."""
+    names: set[str] = set()
+    unread = ["forward"]
+    while unread:
+        member = inspect.getattr_static(kind, unread.pop(), None)
+        if inspect.isfunction(function := inspect.unwrap(getattr(member, "fget", member))):
+            found = set(function.__code__.co_names) - names
+            names |= found
+            unread += found - vars(nn.Module).keys()  # `x.float()` is not the module's method
+    return frozenset(names - vars(nn.Module()).keys() - {"__class__"})
 
 
 def normalized_shape(module: nn.Module) -> tuple[int, ...]:

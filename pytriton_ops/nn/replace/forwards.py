@@ -4,8 +4,10 @@ Liger and the Hub's `kernels` bind a kernel's. Accelerate binds a wrapper, which
 that it found through another attribute.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
+from types import CellType
 from typing import Any
 
 from torch import nn
@@ -25,6 +27,30 @@ def reached_functions(module: nn.Module) -> list[Forward]:
         return [type(module).forward]
     bound = bound_functions(module)
     return [bound["forward"]] if "forward" in bound else list(bound.values())
+
+
+def other_forward(module: nn.Module, is_ours: Callable[[Forward], bool]) -> Forward | None:
+    """What a call of the module runs, unless that is ours or a wrapper that holds ours."""
+    forward = vars(module).get("forward", type(module).forward)
+    unread, seen = [forward, *reached_functions(module)], set()
+    while unread:
+        function = unread.pop()
+        if id(function) not in seen and callable(function) and not isinstance(function, nn.Module):
+            if is_ours(function):
+                return None
+            seen.add(id(function))
+            unread += _held_by(function)
+    return getattr(forward, "__func__", forward)
+
+
+def _held_by(function: Forward) -> list[Any]:
+    if inspect.ismethod(function):
+        return [function.__func__]
+    held = list(getattr(function, "__dict__", {}).values())
+    if isinstance(function, functools.partial):
+        return [*held, function.func, *function.args, *function.keywords.values()]
+    cells = getattr(function, "__closure__", None) or ()
+    return [*held, *[cell.cell_contents for cell in cells if cell != CellType()]]
 
 
 def running_forward(module: nn.Module) -> Forward:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from torch import nn
 
-from pytriton_ops.nn.replace import candidates, forwards, transformer_engine
+from pytriton_ops.nn.replace import candidates, forwards, linear_attention, transformer_engine
 from pytriton_ops.nn.replace.adoption import Adoption, adoption_from_te, adoption_of
 from pytriton_ops.nn.replace.convention import Convention, Unsuitable
 from pytriton_ops.nn.replace.liger import liger_convention
@@ -61,7 +61,8 @@ def replace_rmsnorm(
     for adoption in adoptions.values():
         adoption.apply()
 
-    report = ReplacementReport(replaced, left, adoptions)
+    unprobed = tuple(name for name, adoption in adoptions.items() if not adoption.is_probed)
+    report = ReplacementReport(replaced, left, adoptions, unprobed)
     if not any(isinstance(module, RMSNorm) for module in model.modules()):
         warnings.warn(f"replace_rmsnorm replaced nothing. {report}", stacklevel=2)
     return report
@@ -88,11 +89,19 @@ def _prepare(
         convention = transformer_engine.te_convention(module, ancestors)
         return convention, adoption_from_te(module, convention, backend)
 
-    candidates.check_is_plain(module)
+    is_kernel = linear_attention.is_known(type(module))
+    if not is_kernel:
+        candidates.check_takes_a_tensor_and_its_gate(module)
+    candidates.check_holds_only_a_weight(module)
     shape = candidates.normalized_shape(module)
     if forwards.is_ligers(forward):
         convention = liger_convention(module)
         return convention, adoption_of(module, shape, convention, backend)
+    if is_kernel:
+        convention = linear_attention.convention_of(module)
+        adoption = adoption_of(module, shape, convention, backend)
+        adoption.let_original_serve()
+        return convention, adoption
 
     key = _behaviour_key(module, shape)
     if key not in findings:
@@ -102,6 +111,7 @@ def _prepare(
         findings[key] = convention, probe.is_the_same_as(adoption.kind, adoption.settings)
     convention, original_still_works = findings[key]
     adoption = adoption_of(module, shape, convention, backend)
+    adoption.is_probed = True
     if original_still_works:
         adoption.let_original_serve()
     return convention, adoption

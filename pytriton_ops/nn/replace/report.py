@@ -10,16 +10,24 @@ from pytriton_ops.nn.replace.adoption import Adoption
 
 @dataclass(frozen=True, repr=False)
 class ReplacementReport:
-    """Both dicts are keyed by the module's name in the model.
+    """Each module goes by its name in the model.
 
     Attributes:
         replaced: The original class, and the convention that was found.
         left: The class of each norm that was not replaced, and the reason.
+        unprobed: The replaced norms whose settings were read, since their forward needs a GPU.
     """
 
     replaced: dict[str, str]
     left: dict[str, str]
     _adoptions: dict[str, Adoption] | None = field(default=None, compare=False)
+    unprobed: tuple[str, ...] = ()
+
+    @property
+    def displaced(self) -> dict[str, str]:
+        """The forward that has since taken the place of each of these replaced norms'."""
+        found = {name: each.displaced_by() for name, each in (self._adoptions or {}).items()}
+        return {name: other for name, other in found.items() if other}
 
     def undo(self) -> None:
         """Gives each replaced norm its class and forward back. Weights stay as they are now."""
@@ -33,7 +41,7 @@ class ReplacementReport:
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored report does not take the model's norms with it."""
-        return {"replaced": self.replaced, "left": self.left}
+        return {"replaced": self.replaced, "left": self.left, "unprobed": self.unprobed}
 
     def __repr__(self) -> str:
         if not self.replaced and not self.left:
@@ -42,6 +50,8 @@ class ReplacementReport:
         lines += _grouped(self.replaced)
         if self.left:
             lines += [f"Left {len(self.left)}.", *_grouped(self.left)]
+        if displaced := self.displaced:
+            lines += [f"Other code has displaced {len(displaced)}.", *_grouped(displaced)]
         return "\n".join(lines)
 
 

@@ -418,7 +418,7 @@ def test_undo_refuses_before_it_changes_anything():
     with pytest.raises(RuntimeError, match="this report is a copy"):
         pickle.loads(pickle.dumps(report)).undo()
     nn.utils.parametrize.register_parametrization(model[1], "weight", nn.Identity())
-    with pytest.raises(RuntimeError, match="1 has become a ParametrizedFusedSomeRMSNorm"):
+    with pytest.raises(RuntimeError, match="1 has become a ParametrizedSomeRMSNorm"):
         report.undo()
     assert isinstance(model[0], RMSNorm)
 
