@@ -22,7 +22,10 @@ CHANGED_DEFAULTS = {
     ("pytriton_ops", "mtp_targets", "weighted"): ("False", "None"),
 }
 # Results of `patch()`, which no program builds itself.
-NOT_BUILT_BY_USERS = {("pytriton_ops.integrations.megatron", "Patch")}
+NOT_BUILT_BY_USERS = {
+    ("pytriton_ops.integrations.transformers", "PatchReport"),
+    ("pytriton_ops.integrations.megatron", "Patch"),
+}
 
 
 def each_file(pattern):

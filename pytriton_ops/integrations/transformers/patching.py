@@ -1,46 +1,54 @@
 """Patches one model, and no class of transformers."""
 
+import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from torch import nn
 
+from pytriton_ops.integrations.patch import Patch
 from pytriton_ops.integrations.transformers.fused_forward import calls_the_loss
-from pytriton_ops.integrations.transformers.switch import Switch
+from pytriton_ops.integrations.transformers.norms import add_norm_parts
+from pytriton_ops.integrations.transformers.report import PatchReport
+from pytriton_ops.integrations.transformers.switch import Switch, is_fused
+from pytriton_ops.integrations.transformers.watching import watch
 from pytriton_ops.nn.replace import ReplacementReport, forwards, replace_rmsnorm
-from pytriton_ops.nn.replace.convention import Unsuitable
 from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.checks import refuse_type
 
 
-@dataclass(frozen=True, repr=False)
-class PatchReport:
-    """What `patch` did.
+class ModelPatch(Patch):
+    """The patch of one model. It offers its report's attributes as its own."""
 
-    Attributes:
-        norms: The report of `replace_rmsnorm`.
-        fused_losses: The class of each module whose router loss is now fused, by its name.
-        left_losses: The class of each other module that has a router loss, and why it stays.
-    """
+    report: PatchReport
 
-    norms: ReplacementReport
-    fused_losses: dict[str, str]
-    left_losses: dict[str, str]
-    _changes: list[tuple[nn.Module, Switch]] = field(compare=False)
+    @property
+    def norms(self) -> ReplacementReport:
+        return self.report.norms
+
+    @property
+    def fused_losses(self) -> dict[str, str]:
+        return self.report.fused_losses
+
+    @property
+    def left_losses(self) -> dict[str, str]:
+        return self.report.left_losses
 
     def undo(self) -> None:
-        """Gives the model its own norms and router loss back."""
-        self.norms.undo()
-        while self._changes:
-            module, switch = self._changes.pop()
-            switch.turn_off(module)
+        self.report.undo()  # first, since it may refuse
+        super().undo()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"report": self.report}
 
     def __repr__(self) -> str:
-        lines = [f"Fused the router loss of {each}." for each in self.fused_losses.values()]
-        lines += [f"Left the router loss of {each}." for each in self.left_losses.values()]
-        return "\n".join([repr(self.norms), *lines])
+        return repr(self.report)
 
 
-def patch(model: nn.Module, *, backend: Backend | None = None) -> PatchReport:
+def patch(
+    model: nn.Module, *, backend: Backend | None = None, self_check: bool = True
+) -> ModelPatch:
     """Replaces the model's norms and fuses its router's balance loss, in place.
 
     The loss keeps Hugging Face's value and its use of the attention mask. No other model changes.
@@ -48,21 +56,44 @@ def patch(model: nn.Module, *, backend: Backend | None = None) -> PatchReport:
     Args:
         model: A transformers model, or a module that holds one, such as a `PeftModel`.
         backend: "cuda", "triton" or "torch". By default `PYTRITON_OPS_BACKEND`, else the best.
+        self_check: Whether to compare the fused loss's gradients and masking with the model's own.
+            The probes that find each norm's convention, and which loss the model has, always run.
 
     Returns:
-        A printable report, which can undo the patch.
+        The patch, which prints what has run on our kernels, and can be undone.
     """
-    report = PatchReport(replace_rmsnorm(model, backend=backend), {}, {}, [])
+    if not isinstance(self_check, bool):
+        refuse_type("self_check", self_check, "True or False")
+    report = PatchReport(norms=replace_rmsnorm(model, backend=backend))
+    # Scripts keep the patch and delete the model, so it is held weakly throughout.
+    add_parts = partial(_add_parts, weakref.ref(model), report, backend)
+    patched = ModelPatch(add_parts, report=report, self_check=self_check)
+    patched.apply()
+    return patched
+
+
+def _add_parts(
+    held: "weakref.ref[nn.Module]", report: PatchReport, backend: Backend | None, patched: Patch
+) -> None:
+    model = held()
+    assert model is not None
+    add_norm_parts(patched, model, report.norms)
     for name, module in model.named_modules():
+        kind = type(module).__name__
+        if is_fused(module):
+            report._losses[name] = kind, "it is already fused"
+            continue
         for switch in _switches_for(module):
-            try:
-                switch.turn_on(module, backend)
-            except Unsuitable as reason:
-                report.left_losses[name] = f"{type(module).__name__}: {reason}"
-            else:
-                report.fused_losses[name] = type(module).__name__
-                report._changes.append((module, switch))
-    return report
+            with patched.part(f"the router loss of {name or kind}") as part:
+                report._losses[name] = kind, part
+                switch.turn_on(module, backend, part)
+                watch(module, switch, part)
+                report._undo_steps.append(partial(_turn_off, weakref.ref(module), switch))
+
+
+def _turn_off(held: "weakref.ref[nn.Module]", switch: Switch) -> None:
+    if (module := held()) is not None:
+        switch.turn_off(module)
 
 
 def _switches_for(module: nn.Module) -> Iterator[Switch]:

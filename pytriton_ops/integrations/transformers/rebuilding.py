@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from pytriton_ops.nn.replace.convention import Unsuitable
+from pytriton_ops.integrations.patch import Unsupported
 
 _WRAPPED = "its forward is wrapped in a way that cannot be copied"
 
@@ -14,18 +14,18 @@ _WRAPPED = "its forward is wrapped in a way that cannot be copied"
 def with_global_renamed(function: Callable[..., Any], old: str, new: str) -> Callable[..., Any]:
     """The function's decorators are copied with it. The copy sees later changes to the module."""
     if not isinstance(function, FunctionType):
-        raise Unsuitable(_WRAPPED)
+        raise Unsupported(_WRAPPED)
     code, cells = function.__code__, function.__closure__ or ()
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
         uses = [each for each in dis.get_instructions(code) if each.opcode in dis.hasname]
         if any(each.argval == old and each.opname != "LOAD_GLOBAL" for each in uses):
-            raise Unsuitable(f"its forward takes {old} from another module")
+            raise Unsupported(f"its forward takes {old} from another module")
         names = tuple(new if name == old else name for name in code.co_names)
         return _copy(function, code.replace(co_names=names), cells)
 
     if not any(_holds(cell, inner) for cell in cells):
-        raise Unsuitable(_WRAPPED)
+        raise Unsupported(_WRAPPED)
     new_inner = with_global_renamed(inner, old, new)
     cells = tuple(CellType(new_inner) if _holds(cell, inner) else cell for cell in cells)
     # torch.compile keeps its graphs on the code object, so that is copied too.

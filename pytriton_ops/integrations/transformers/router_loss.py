@@ -5,19 +5,25 @@ of the counts' shares. So it is `router_losses` of the stacked logits, with a co
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pytriton_ops.integrations.comparison import first_difference
+from pytriton_ops.integrations.part import PASSED, Part
+from pytriton_ops.integrations.patch import Unsupported
 from pytriton_ops.losses import router_losses
-from pytriton_ops.nn.replace.convention import Unsuitable
 from pytriton_ops.runtime.backends import Backend
 
 Loss = Callable[..., Any]
 
+_DIFFERS = "it is not the usual balance loss"
+
 
 def fused_balance_loss(
+    part: Part,
     own: Loss,
     backend: Backend | None,
     gate_logits: Any,
@@ -27,7 +33,17 @@ def fused_balance_loss(
 ) -> Any:
     """The model's `own` function decides what any other call than the usual one means."""
     if not _is_usual(gate_logits, num_experts, attention_mask):
+        part.step_aside("its logits or mask are not of a kind that the kernels take")
         return own(gate_logits, num_experts, top_k, attention_mask)
+    return part.run(_fused, backend, gate_logits, top_k, attention_mask)
+
+
+def _fused(
+    backend: Backend | None,
+    gate_logits: tuple[Tensor, ...],
+    top_k: int,
+    attention_mask: Tensor | None,
+) -> Tensor:
     device = gate_logits[0].device  # with a device map, the layers are on several
     logits = torch.stack([layer.to(device) for layer in gate_logits])
     valid = None
@@ -51,22 +67,34 @@ def _is_usual(gate_logits: Any, num_experts: int | None, mask: Any) -> bool:
     return isinstance(mask, Tensor) and not mask.is_floating_point() and mask.numel() == shape[0]
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def check_matches(own: Loss) -> None:
+def check_matches(own: Loss, part: Part) -> None:
     """A few models have another loss under the same name, so each is tried on the CPU."""
-    generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(3, 10, 8, generator=generator, dtype=torch.float32, device="cpu")
-    padded = (torch.arange(10, device="cpu") % 4).view(2, 5)
-    for mask in (None, padded):
-        arguments = logits.requires_grad_().unbind(), 8, 3, mask
-        ours = fused_balance_loss(own, "torch", *arguments)
-        expected = ours, *torch.autograd.grad(ours, logits, retain_graph=True)
-        try:
-            with torch.device("cpu"):
-                theirs = own(*arguments)
-            found = theirs, *torch.autograd.grad(theirs, logits)
-        except Exception as error:
-            raise Unsuitable(f"it failed on a probe input ({type(error).__name__})") from error
-        if not all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(found, expected, strict=True)):
-            raise Unsuitable("it is not the usual balance loss")
+    if not part.check_once(partial(_values_and_gradients, own)):
+        raise Unsupported(f"{_DIFFERS} (its check {part.check})")
+    # Even with the check switched off, one value must show which loss this is.
+    if part.check != PASSED and (difference := first_difference(partial(_value, own))):
+        raise Unsupported(f"{_DIFFERS} ({difference})")
+
+
+def _value(own: Loss, generator: torch.Generator) -> dict[str, tuple[Tensor, Tensor]]:
+    return {"the loss": _ours_and_own(own, _logits(generator), None)}
+
+
+def _values_and_gradients(
+    own: Loss, generator: torch.Generator
+) -> dict[str, tuple[Tensor, Tensor]]:
+    logits, pairs = _logits(generator).requires_grad_(), {}
+    for name, mask in ("the loss", None), ("the masked loss", (torch.arange(10) % 4).view(2, 5)):
+        pairs[name] = losses = _ours_and_own(own, logits, mask)
+        ours, theirs = (torch.autograd.grad(each, logits, retain_graph=True)[0] for each in losses)
+        pairs[f"the gradient of {name}"] = ours, theirs
+    return pairs
+
+
+def _logits(generator: torch.Generator) -> Tensor:
+    return torch.randn(3, 10, 8, generator=generator, dtype=torch.float32)
+
+
+def _ours_and_own(own: Loss, logits: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    layers = logits.unbind()
+    return _fused("torch", layers, 3, mask), own(layers, 8, 3, mask)

@@ -14,9 +14,10 @@ from typing import Any
 
 from torch import nn
 
+from pytriton_ops.integrations.part import Part
+from pytriton_ops.integrations.patch import Unsupported
 from pytriton_ops.integrations.transformers.fused_forward import with_fused_loss
 from pytriton_ops.nn.replace import forwards
-from pytriton_ops.nn.replace.convention import Unsuitable
 from pytriton_ops.nn.replace.forwards import Forward
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import Backend
@@ -53,13 +54,11 @@ class Switch:
     def behind(forward: Forward) -> "Switch | None":
         return getattr(inspect.unwrap(forward), _SWITCH, None)
 
-    def prepare(self, backend: Backend | None) -> None:
-        self._fused[backend] = with_fused_loss(self.own, backend)
+    def prepare(self, backend: Backend | None, part: Part) -> None:
+        self._fused[backend] = with_fused_loss(self.own, backend, part)
 
-    def turn_on(self, module: nn.Module, backend: Backend | None) -> None:
-        if _BACKEND in vars(module) and any(map(Switch.behind, forwards.reached_functions(module))):
-            raise Unsuitable("it is already fused")
-        self.prepare(backend)
+    def turn_on(self, module: nn.Module, backend: Backend | None, part: Part) -> None:
+        self.prepare(backend, part)
         forwards.rebind(module, self.own, self.forward)
         vars(module).update({_BACKEND: backend, **_copying_methods(module)})
 
@@ -70,6 +69,14 @@ class Switch:
         if "forward" in vars(module):
             own = type(module).forward if self.follows_class else self.own
             forwards.rebind(module, self.forward, own)
+
+
+def is_turned_on(module: nn.Module) -> bool:
+    return _BACKEND in vars(module)
+
+
+def is_fused(module: nn.Module) -> bool:
+    return is_turned_on(module) and any(map(Switch.behind, forwards.reached_functions(module)))
 
 
 def _copying_methods(module: nn.Module) -> dict[str, Any]:
@@ -114,7 +121,7 @@ def _restored_method(module: nn.Module, own: Forward | None, backend: Backend | 
     """The module does not have its attributes yet. As with any model, wrappers are not stored."""
     switch = Switch(own or type(module).forward, follows_class=own is None)
     try:
-        switch.prepare(backend)
-    except Unsuitable:  # as where the loss has been replaced in this process
+        switch.prepare(backend, Part("the router loss"))
+    except Unsupported:  # as where the loss has been replaced in this process
         return MethodType(switch.own, module)
     return MethodType(switch.forward, module)

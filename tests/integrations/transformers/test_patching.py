@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from pytriton_ops import RMSNorm
+from pytriton_ops.integrations.part import Part
+from pytriton_ops.integrations.patch import Unsupported
 from pytriton_ops.integrations.transformers import patch
 from pytriton_ops.integrations.transformers.router_loss import check_matches, fused_balance_loss
-from pytriton_ops.nn.replace.convention import Unsuitable
 from tests.nn.replace.test_hugging_face import assert_all_close, tiny, tokens
 from tests.norm.inputs import BF16, FP32, normal
 from tests.support.accuracy import relative_rms_error
@@ -47,8 +48,8 @@ def test_the_loss_and_every_gradient_stay(backend, is_padded):
     model, mask = tiny("qwen3_moe", **ROUTED), padding() if is_padded else None
     expected, _ = step(copy.deepcopy(model), mask)
     report = patch(model, backend=backend)
-    assert report.fused_losses == {"": "Qwen3MoeForCausalLM"} and len(report.norms.replaced) == 9
     found, launches = step(model, mask)
+    assert report.fused_losses == {"": "Qwen3MoeForCausalLM"} and len(report.norms.replaced) == 9
     assert launches >= 2
     assert_all_close(found, expected, NOISE)
 
@@ -57,7 +58,6 @@ def test_no_other_model_changes_and_the_patch_can_be_undone():
     model, other = (tiny("qwen3_moe", **ROUTED) for _ in range(2))
     signature, attributes = inspect.signature(model.forward), set(vars(model))
     report = patch(model)
-    assert str(report).endswith("Fused the router loss of Qwen3MoeForCausalLM.")
     assert inspect.signature(model.forward) == signature
     assert isinstance(model(tokens(), return_dict=False), tuple)  # a decorator's work
     assert step(copy.deepcopy(model))[1] and not step(other)[1]
@@ -106,28 +106,34 @@ def test_in_the_forward_that_liger_binds():
 def test_a_forward_that_cannot_be_copied():
     model = tiny("qwen3_moe", **ROUTED)
     model.forward = types.MethodType(functools.lru_cache(type(model).forward), model)
-    assert "cannot be copied" in patch(model).left_losses[""]
+    with pytest.warns(UserWarning, match="cannot be copied"):
+        assert "cannot be copied" in patch(model).left_losses[""]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "nllb_moe"])
 def test_the_usual_loss_is_recognised_however_it_is_written(family):
-    with torch.inference_mode(), record() as seen:
-        check_matches(loss_of(family))
-    assert seen.launches == seen.torch_ops == []
+    part, loss = Part("the loss"), loss_of(family)
+    with torch.inference_mode(), torch.device("meta"), record() as seen:
+        check_matches(loss, part)
+    assert seen.launches == seen.torch_ops == [] and part.check == "passed"
 
 
 def test_another_loss_of_the_same_name_is_left():
     for family in ("doge", "switch_transformers"):
-        with pytest.raises(Unsuitable, match="failed on a probe"):
-            check_matches(loss_of(family))
-    with pytest.raises(Unsuitable, match="not the usual"):
-        check_matches(lambda logits, *rest: loss_of("mixtral")(logits[:1], *rest))
+        with pytest.warns(UserWarning), pytest.raises(Unsupported, match="it raised"):
+            check_matches(loss_of(family), Part("the loss"))
+    unchecked = Part("the loss", checks_itself=False)
+    with pytest.raises(Unsupported, match="the loss is off by"):
+        check_matches(lambda logits, *rest: loss_of("mixtral")(logits[:1], *rest), unchecked)
 
 
 def test_unusual_calls_go_to_the_models_own_function():
     own, uneven = loss_of("mixtral"), (normal(6, 8), normal(4, 8, seed=1))
-    assert fused_balance_loss(own, None, None) == 0
-    assert fused_balance_loss(own, None, uneven, 8, 2) == own(uneven, 8, 2)
+    part = Part("the loss")
+    with pytest.warns(UserWarning, match="not of a kind that the kernels take"):
+        assert fused_balance_loss(part, own, None, None) == 0
+    assert fused_balance_loss(part, own, None, uneven, 8, 2) == own(uneven, 8, 2)
+    assert (part.on_kernels, part.off_kernels.total()) == (0, 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, FP32])
@@ -137,7 +143,7 @@ def test_a_token_weighs_as_much_as_its_entry_in_the_mask(any_backend, dtype):
     mask = mask / 4 if dtype == FP32 else mask
     own, logits = loss_of("qwen3_moe"), normal(3, 12, 8).requires_grad_()
     with record() as seen:
-        found = fused_balance_loss(own, any_backend, logits.unbind(), 8, 2, mask)
+        found = fused_balance_loss(Part("the loss"), own, any_backend, logits.unbind(), 8, 2, mask)
     assert ("router_tally" in seen.kernel_names) == (any_backend != "torch" and dtype != FP32)
     expected = own(logits.unbind(), 8, 2, mask)
     assert relative_rms_error(found, expected) < NOISE
@@ -152,7 +158,7 @@ def test_the_work_does_not_grow_with_the_layers(backend, dtype):
     logits = [(layer / 4).to(dtype).requires_grad_() for layer in ranks]
     own, mask, one = loss_of("qwen3_moe"), padding(), torch.ones((), device="cuda")
     with record() as seen, no_synchronisation():
-        loss = fused_balance_loss(own, backend, tuple(logits), 8, 2, mask)
+        loss = fused_balance_loss(Part("the loss"), own, backend, tuple(logits), 8, 2, mask)
         gradients = torch.autograd.grad(loss, logits, one)
     assert len(seen.launches) + len(seen.torch_ops) == 6
 

@@ -17,7 +17,7 @@ from tests.nn.replace.test_hugging_face import (
 from tests.nn.running import norm_launches
 from tests.support.device import record
 
-pytest.importorskip("accelerate")
+accelerate = pytest.importorskip("accelerate")
 
 STEPS = 2
 MODELS = {  # the settings, and the number of norms
@@ -39,11 +39,12 @@ MODELS = {  # the settings, and the number of norms
 
 def train(model, folder, **arguments):
     """Each step's loss and gradients, and what ran."""
-    steps = []
+    steps, losses = [], []
 
     class KeepGradients(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
-            trained = (pair for pair in model.named_parameters() if pair[1].requires_grad)
+            # Frozen weights have none, and in some releases nor have experts that got no token.
+            trained = (pair for pair in model.named_parameters() if pair[1].grad is not None)
             steps.append({name: weight.grad.clone() for name, weight in trained})
 
     text, mask = tokens().cpu(), padding().cpu()
@@ -63,10 +64,12 @@ def train(model, folder, **arguments):
     )
     settings._n_gpu = 1  # with more it would use DataParallel
     trainer = transformers.Trainer(model, settings, train_dataset=data, callbacks=[KeepGradients])
-    with record() as seen:
+    # Some releases round the loss that they log.
+    hook = model.register_forward_hook(lambda _, __, output: losses.append(output.loss.detach()))
+    with hook, record() as seen:
         trainer.train()
-    for gradients, log in zip(steps, trainer.state.log_history[:STEPS], strict=True):
-        gradients["loss"] = torch.tensor(log["loss"])
+    for gradients, loss in zip(steps, losses, strict=True):
+        gradients["loss"] = loss
     return steps, seen
 
 

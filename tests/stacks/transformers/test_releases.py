@@ -1,0 +1,34 @@
+"""On other releases of transformers, patched models train as the unmodified ones do."""
+
+import pytest
+
+from tests.support.processes import run_in_process
+from tests.support.releases import use_release, why_missing
+
+VERSION = "4.57.6"
+FAMILIES = ["llama", "gemma3_text", "qwen3_moe", "qwen3_next", "mamba2"]
+
+
+def train_each(version, folder):
+    use_release("transformers", version)
+    import transformers
+
+    from tests.stacks.transformers import training
+
+    assert transformers.__version__ == version
+    return {family: training.compare(family, folder) for family in FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    if reason := why_missing("transformers", VERSION):
+        pytest.skip(reason)
+    return run_in_process(train_each, VERSION, tmp_path_factory.mktemp("trainer"), timeout=900)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_loss_and_every_gradient_through_trainer(runs, family):
+    run = runs[family]
+    assert {name: error for name, error in run.errors.items() if not error < run.limit} == {}
+    assert run.launches == run.expected_launches == run.reported
+    assert run.checks == {"passed"} and run.launches_after_undo == (0, 0, 0)
