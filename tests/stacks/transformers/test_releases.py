@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.support.install_releases import TABLE
 from tests.support.processes import run_in_process
 from tests.support.releases import use_release, why_missing
 
-VERSION = "4.57.6"
 FAMILIES = ["llama", "gemma3_text", "qwen3_moe", "qwen3_next", "mamba2"]
 
 
@@ -19,11 +19,13 @@ def train_each(version, folder):
     return {family: training.compare(family, folder) for family in FAMILIES}
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    if reason := why_missing("transformers", VERSION):
+@pytest.fixture(scope="module", params=TABLE["transformers"]["ci"])
+def runs(request, tmp_path_factory):
+    if reason := why_missing("transformers", request.param):
         pytest.skip(reason)
-    return run_in_process(train_each, VERSION, tmp_path_factory.mktemp("trainer"), timeout=900)
+    return run_in_process(
+        train_each, request.param, tmp_path_factory.mktemp("trainer"), timeout=900
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
