@@ -5,21 +5,19 @@ compute the same, serves wherever ours cannot or should not.
 """
 
 import functools
-import inspect
 import os
 import warnings
 from collections.abc import Callable
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from pytriton_ops._C import launch_count
 from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.replace import forwards, linear_attention
 from pytriton_ops.nn.replace.candidates import forward_arguments, names_read_by
+from pytriton_ops.nn.replace.entry import disguised, holds_float64, new_forward
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
@@ -135,7 +133,7 @@ class Adopted(RMSNorm):
             return self._as_changed_original(inputs)
         if is_traced and self._is_left_to_tracer():
             return self._original_forward(*inputs)
-        if self._eps_follows_dtype and _is_float64(inputs[0]):
+        if self._eps_follows_dtype and holds_float64(inputs[0]):
             return self._in_float64(inputs)
         try:
             result = self._our_forward(*inputs)
@@ -248,42 +246,10 @@ class AdoptedGated(Adopted, GatedRMSNorm):
     _PROBED = (*Adopted._PROBED, "activation", "gate_first")
 
 
-def _is_float64(x: Any) -> bool:
-    return getattr(x, "dtype", None) == torch.float64
-
-
-def _new_forward() -> Callable[..., Any]:
-    """It is to run among the original's globals, so it reads only its closure."""
-    compiling, jit_tracing, is_float64 = is_compiling, torch_private.is_jit_tracing, _is_float64
-    launches, stream_of, current_device = launch_count, torch_private.current_stream, -1
-
-    def forward(self: Adopted, *inputs: Any, **named: Any) -> Any:
-        if named:
-            inputs = self._in_order(inputs, named)
-        if compiling() or jit_tracing():
-            return self._serve_uncommon(inputs, is_traced=True)
-        if self._differs_from_probe or (self._eps_follows_dtype and is_float64(inputs[0])):
-            return self._serve_uncommon(inputs, is_traced=False)
-        before = launches()
-        try:
-            result = self._our_forward(*inputs)
-        except (TypeError, ValueError) as error:
-            return self._serve_what_was_refused(inputs, error)
-        if (part := self._part) is not None:
-            # The default stream is never captured, and asking whether another is costs more.
-            if launches() != before and not stream_of(current_device):
-                part.on_kernels += 1
-            else:
-                part.count_call(before)
-        return result
-
-    return forward
-
-
 class AdoptedKernel(Adopted):
     """For an original that is a kernel itself, and may take a residual as well."""
 
-    _forward_without_residual = _new_forward()
+    _forward_without_residual = new_forward()
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         count = len(self._input_names)
@@ -319,31 +285,20 @@ def adopted_class(original: Any) -> Any:
     names, is_kernel = forward_arguments(original), linear_attention.is_known(original)
     if is_kernel:
         names = tuple(name for name in names if name not in linear_attention.RESIDUAL_OPTIONS)
-    forward = AdoptedKernel.forward if is_kernel else _new_forward()
+    forward = AdoptedKernel.forward if is_kernel else new_forward()
     members = {
         "__module__": original.__module__,  # FX keeps a class of torch's whole
         "_original": original,
         "_original_forward": original.forward,
         "_input_names": names,
         "_names_read": names_read_by(original),
-        "forward": _disguised(forward, original.forward),
+        "forward": disguised(forward, original.forward),
     }
     if hasattr(original, "reset_parameters"):
         members["reset_parameters"] = original.reset_parameters
     bases = (Adopted if len(names) == 1 else AdoptedGated), original
     # Frameworks choose how to load, initialise and shard a module by its class's name.
     return type(original.__name__, (AdoptedKernel, *bases) if is_kernel else bases, members)
-
-
-def _disguised(forward: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Ours when it is called, and the original when it is read.
-
-    Export and sharding rules read its signature. TorchScript reads its source, and looks up the
-    names in that among the function's globals.
-    """
-    code, names = forward.__code__.replace(), inspect.unwrap(original).__globals__
-    twin = FunctionType(code, names, "forward", closure=forward.__closure__)
-    return functools.update_wrapper(twin, original, ("__doc__", "__annotations__"), ())
 
 
 def _blank(original: type) -> nn.Module:
