@@ -128,9 +128,7 @@ def replayed_without_the_finish():
     graph.replay(), finish(norm), optimizer.step()
     assert holds(norm.weight, 1 - 2)
     graph.replay()
-    with mock.patch.object(
-        torch_private, "assert_on_device"
-    ) as asserted:  # it ends a process
+    with mock.patch.object(torch_private, "assert_on_device") as asserted:  # it ends a process
         optimizer.step()
     condition, complaint = asserted.call_args.args
     assert not condition and UNFINISHED in complaint
