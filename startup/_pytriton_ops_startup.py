@@ -46,4 +46,4 @@ def _give_up(error: Exception) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-sys.meta_path.insert(0, _FirstTrainerImport())  # type: ignore[arg-type]
+sys.meta_path.insert(0, _FirstTrainerImport())

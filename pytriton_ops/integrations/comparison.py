@@ -53,12 +53,12 @@ def first_difference(
 def _in_own_thread(
     compare: Compare, groups: list["dist.ProcessGroup | None"], stream: torch.cuda.Stream | None
 ) -> str | None:
-    _thread.is_comparing = True
+    _thread.is_comparing, device = True, None if stream is None else stream.device
     with ExitStack() as stack:
         if stream is not None:
-            torch.cuda.set_device(stream.device)
+            torch.cuda.set_device(device)
             stack.enter_context(torch.cuda.stream(stream))
-        stack.enter_context(torch.random.fork_rng([] if stream is None else [stream.device]))
+        stack.enter_context(torch.random.fork_rng([] if device is None else [device]))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -70,7 +70,7 @@ def _in_own_thread(
 
         for group in groups:
             if group is not None and group.size() > 1:
-                failed = torch.tensor(int(bool(difference)), device=stream and stream.device)
+                failed = torch.tensor(int(bool(difference)), device=device)
                 dist.all_reduce(failed, dist.ReduceOp.MAX, group)
                 difference = difference or ("another rank's failed" if failed.item() else None)
         return difference

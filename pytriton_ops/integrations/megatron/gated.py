@@ -66,8 +66,8 @@ class _FusedGate:
         norm, (width,) = self.out_norm, self.out_norm.normalized_shape
 
         def ours(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-            options = {"zero_centered_gamma": norm.zero_centered_gamma, "backend": norm.backend}
-            return gated_rms_norm(x, gate, weight, norm.eps, activation=norm.activation, **options)
+            names = "activation", "zero_centered_gamma", "backend"
+            return gated_rms_norm(x, gate, weight, norm.eps, **{n: getattr(norm, n) for n in names})
 
         def stock(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
             plain: Any = partial(norm.stock, weight=weight)

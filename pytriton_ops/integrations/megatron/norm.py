@@ -78,9 +78,9 @@ class MegatronRMSNorm(RMSNorm):
         return self.part.run(RMSNorm.forward, self, input)
 
     def _compare(self, like: torch.Tensor, generator: torch.Generator) -> Pairs:
-        options = {"zero_centered_gamma": self.zero_centered_gamma, "backend": self.backend}
         shapes = {"x": (8, *self.normalized_shape), "the weight": self.normalized_shape}
-        ours = partial(rms_norm, eps=self.eps, **options)
+        centered = self.zero_centered_gamma
+        ours = partial(rms_norm, eps=self.eps, zero_centered_gamma=centered, backend=self.backend)
         return compare_norms(ours, self.stock, shapes, like, generator)
 
     def _require_patch(self) -> None:

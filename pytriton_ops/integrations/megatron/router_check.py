@@ -32,7 +32,7 @@ def compare_routers(
         positions = torch.arange(_LENGTH * _BATCH, device=device).view(_LENGTH, _BATCH)
         masks[" with padding"] = positions >= (_LENGTH - 2) * _BATCH
 
-    pairs = {}
+    pairs: dict[str, tuple[Tensor, Tensor]] = {}
     with swapped(MoEAuxLossAutoScaler, main_loss_backward_scale=torch.ones((), device=device)):
         for case, padding in masks.items():
             ours, stock = (

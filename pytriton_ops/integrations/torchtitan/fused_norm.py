@@ -30,6 +30,8 @@ class FusedNorm(nn.Module):
     """
 
     Config: ClassVar[Any]
+    weight: Tensor
+    eps: float
     _stock: ClassVar[Any]
     _fused: Callable[..., Tensor]
     _why_not_its_arguments: ClassVar[str | None] = None
@@ -42,7 +44,7 @@ class FusedNorm(nn.Module):
             signature = inspect.Signature(
                 [own, first.replace(name=input_name or first.name), *others]
             )
-            cls.forward = _forward_with(signature)  # type: ignore[method-assign]
+            cls.forward = _forward_with(signature)
             if len(signature.parameters) != len(inspect.signature(cls._fused).parameters):
                 cls._why_not_its_arguments = f"its forward takes {[*signature.parameters][1:]}"
         super().__init_subclass__()

@@ -19,6 +19,8 @@ _Stock: Any = find_stock_norm("muse_glimmer.model:RMSGainCenterNorm")
 class FusedRMSGainCenterNorm(FusedNorm, _Stock, stock=_Stock):
     """(weight + gain_center) * norm(x) on the fused kernels."""
 
+    gain_center: float
+
     def _fused(self, x: Tensor) -> Tensor:
         # torchtitan rounds this sum to the weight's dtype, which zero_centered_gamma would not.
         return rms_norm(x, self.weight + self.gain_center, self.eps, **self._options)

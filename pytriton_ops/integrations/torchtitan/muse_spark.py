@@ -19,6 +19,8 @@ _Stock: Any = find_stock_norm("muse_spark.model:MuseSparkRMSNorm")
 class FusedMuseSparkRMSNorm(FusedNorm, _Stock, stock=_Stock):
     """(weight + gain_center) * norm(x) on the fused kernels, with the sum rounded to x's dtype."""
 
+    gain_center: float
+
     def _fused(self, x: Tensor) -> Tensor:
         gain = None if self.weight is None else (self.weight + self.gain_center).to(x.dtype)
         return rms_norm(x, gain, self.eps, **self._options)
