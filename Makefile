@@ -32,7 +32,8 @@ demo: setup
 test: setup
 	$(PY) $(PYTEST) $(ARGS)
 
-# The other releases of docs/versions.md. A file's tests share their ranks, so they stay together.
+# The other releases of docs/versions.md. The slice has every kernel of both backends against float64,
+# a sample of torch's features, the stored files, and what leans on torch's internals.
 test-stacks: setup-stacks $(OLDEST_VENV)/.installed $(NEWEST_VENV)/.installed
 	$(PY) -m pytest -n $(WORKERS) --dist loadfile tests/stacks --ignore tests/stacks/torchtitan $(ARGS)
 	$(OLDEST_VENV)/bin/python $(PYTEST) @tests/stacks/torch_slice.txt $(ARGS)
