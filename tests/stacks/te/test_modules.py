@@ -1,22 +1,18 @@
 """Each series of TE: its own modules, patched against unpatched, over the stand-in binding."""
 
-import tomllib
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.oracles import te_stand_in
-from tests.support import releases
 from tests.support.accuracy import relative_rms_error
+from tests.support.install_releases import TABLE
 from tests.support.long import long_except
 from tests.support.processes import run_in_process
 from tests.support.releases import why_missing
 
-TABLE = tomllib.loads(Path(releases.__file__).with_suffix(".toml").read_text())[
-    "transformer-engine"
-]
+SERIES = TABLE["transformer-engine"]
 SHAPE = 64, 2, 128  # sequence, batch, hidden
 RECIPES = {
     "delayed": "DelayedScaling",
@@ -34,7 +30,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("version", long_except(TABLE["ci"] + TABLE["long"], *TABLE["ci"]))
+@pytest.mark.parametrize("version", long_except(SERIES["ci"] + SERIES["long"], *SERIES["ci"]))
 def test_tes_modules_give_their_own_results_on_our_kernels(version):
     if reason := why_missing("transformer-engine", version):
         pytest.skip(reason)

@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch.distributed import _coalescing_manager
 
+from pytriton_ops.integrations.patch import patch_in_place
 from pytriton_ops.run import launcher
 from tests.oracles import te_stand_in
 from tests.support.accuracy import relative_rms_error
@@ -23,16 +24,19 @@ from tests.support.processes import run_ranks
 from tests.system.te_training.cases import STEPS
 
 SCRIPT = str(Path(__file__).with_name("script.py"))
+LIBRARIES = ("Transformer Engine", "Megatron", "Megatron's router")
 BF16_STEP = torch.finfo(torch.bfloat16).eps
 BF16_TOLERANCE = 4 * BF16_STEP
 
 
 class Run(NamedTuple):
-    """One rank's results, by case."""
+    """One rank's results by case, and what the launcher's patches say of them all."""
 
     ours: dict
     stock: dict | None
     printed: str
+    parts: dict
+    fused: Counter
 
 
 def train(cases, backend, *, with_stock=True, flags=()):
@@ -56,7 +60,9 @@ def _on_rank(rank, ranks, cases, flags, with_stock):
         stock = runpy.run_path(SCRIPT, run_name="__main__")["results"] if with_stock else None
         with contextlib.redirect_stderr(io.StringIO()) as printed:
             launcher.main([*flags, SCRIPT, file.name, *map(str, cases)])
-        return Run(pickle.load(file), stock, printed.getvalue())
+        reports = [patch_in_place(library).report for library in LIBRARIES]
+        parts = {name: part for report in reports for name, part in report.parts.items()}
+        return Run(pickle.load(file), stock, printed.getvalue(), parts, reports[0].fused)
 
 
 def _one_by_one_for_te(group=None, device=None, async_ops=False):
@@ -70,16 +76,14 @@ def assert_taken_over(result, case):
     """Every norm ran on our kernels and none on TE's, and so did the routers and the MTP loss."""
     launched = Counter()
     for name, count in result.kernels.items():
-        assert "transformer_engine" not in name
         launched.update(
             {kind: count for kind in ("norm", "quantized", "router", "mtp") if kind in name}
         )
-    assert not result.calls_of_te
+    assert set(result.calls_of_te.values()) <= {1}  # the first case has the checks
     assert launched["norm"] + launched["quantized"] >= 2 * STEPS * result.norms > 0
     assert bool(launched["quantized"]) == (case.precision != "bf16")
     assert bool(launched["mtp"]) == (case.shape in ("deepseek_v3", "hybrid"))
     assert bool(launched["router"]) == (case.shape != "llama")
-    assert set(result.routers) <= {"FusedLossRouter"}
 
 
 def assert_trains_alike(runs, case):
@@ -108,17 +112,22 @@ def _errors(found, expected):
 
 
 def assert_reported(runs, cases):
-    """Rank 0's report counts every norm, and shows each folded one as fused under FP8."""
-    results = {case: runs[0].ours[str(case)] for case in cases}
-    forwards = STEPS * sum(result.norms for result in results.values())
-    routers = sum(result.routers.total() for result in results.values())
-    fused = Counter()
-    for case, result in results.items():
-        if case.precision != "bf16":
-            fused[case.precision] += STEPS * result.folded_norms
-    lines = [line.strip() for line in runs[0].printed.splitlines()]
-    assert f"Served {2 * forwards} calls, and returned 0 to TE." in lines
-    assert f"Fused {routers} of {routers} routers." in lines
-    assert all(f"fused with FP8 {n}: {scaling} scaling" in lines for scaling, n in fused.items())
-    assert "quantised by TE" not in runs[0].printed
+    """Each rank's report counts every norm and router, and each folded norm as fused under FP8."""
+    for run in runs:
+        results = {case: run.ours[str(case)] for case in cases}
+        fused = Counter()
+        for case, result in results.items():
+            if case.precision != "bf16":
+                fused[case.precision] += STEPS * result.folded_norms
+        assert run.fused == fused
+        assert not any(part.fell_back for part in run.parts.values()), run.parts
+
+        calls = {name: part.on_kernels for name, part in run.parts.items()}
+        norms = STEPS * sum(result.norms for result in results.values())
+        assert calls["rmsnorm_fwd"] == calls["rmsnorm_bwd"] + calls["rmsnorm_bwd_add"] == norms
+        assert calls["the router losses"] == STEPS * sum(each.routers for each in results.values())
+        # Only the checks reach TE's own functions.
+        calls_of_te = sum((result.calls_of_te for result in results.values()), Counter())
+        assert calls_of_te == {"rmsnorm_fwd": 1, "rmsnorm_bwd": 1, "rmsnorm_bwd_add": 1}
+    assert str(runs[0].parts["rmsnorm_fwd"]).splitlines()[0] in runs[0].printed
     assert not any("pytriton_ops:" in run.printed for run in runs[1:])

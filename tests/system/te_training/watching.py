@@ -13,7 +13,7 @@ class Result(NamedTuple):
     gradients: dict
     norms: int
     folded_norms: int
-    routers: Counter  # by the name of their class
+    routers: int
     kernels: Counter
     calls_of_te: Counter
 
@@ -34,5 +34,5 @@ def count_modules(model):
     modules = list(model.modules())
     folded = sum(isinstance(each, te.LayerNormLinear) for each in modules)
     alone = sum(isinstance(each, te.RMSNorm) for each in modules)
-    routers = Counter(type(each).__name__ for each in modules if isinstance(each, Router))
+    routers = sum(isinstance(each, Router) for each in modules)
     return alone + folded, folded, routers
