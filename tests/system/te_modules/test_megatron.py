@@ -10,6 +10,7 @@ te = import_te()  # first, since Megatron looks for TE as it is imported
 pytest.importorskip("megatron.core")
 
 from megatron.core.extensions.transformer_engine import TENorm
+from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import MLATransformerConfig
 
 from pytriton_ops.integrations.megatron import MegatronRMSNorm
@@ -40,7 +41,9 @@ def one_rank():
 
 
 def te_config(**fields):
-    return support.tiny_config(transformer_impl="transformer_engine", **fields)
+    return support.tiny_config(
+        transformer_impl="transformer_engine", attention_backend=AttnBackend.unfused, **fields
+    )
 
 
 def count(model, kind):
