@@ -66,8 +66,8 @@ class _FusedGate:
         norm, (width,) = self.out_norm, self.out_norm.normalized_shape
 
         def ours(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-            names = "activation", "zero_centered_gamma", "backend"
-            return gated_rms_norm(x, gate, weight, norm.eps, **{n: getattr(norm, n) for n in names})
+            settings = norm.settings_as_built()
+            return gated_rms_norm(x, gate, weight, activation=norm.activation, **settings)
 
         def stock(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
             plain: Any = partial(norm.stock, weight=weight)
@@ -75,7 +75,7 @@ class _FusedGate:
             return self._stock_gated_norm(plain, x, gate)
 
         shapes = {"x": (1, 4, 2, width), "the gate": (1, 4, 2, width), "the weight": (width,)}
-        return compare_norms(ours, stock, shapes, like, generator)
+        return compare_norms(ours, stock, shapes, like.device, norm.weight.dtype, generator)
 
 
 _FUSED: dict[type, tuple[type, str]] = {}

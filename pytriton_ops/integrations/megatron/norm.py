@@ -79,9 +79,13 @@ class MegatronRMSNorm(RMSNorm):
 
     def _compare(self, like: torch.Tensor, generator: torch.Generator) -> Pairs:
         shapes = {"x": (8, *self.normalized_shape), "the weight": self.normalized_shape}
-        centered = self.zero_centered_gamma
-        ours = partial(rms_norm, eps=self.eps, zero_centered_gamma=centered, backend=self.backend)
-        return compare_norms(ours, self.stock, shapes, like, generator)
+        ours = partial(rms_norm, **self.settings_as_built())
+        return compare_norms(ours, self.stock, shapes, like.device, self.weight.dtype, generator)
+
+    def settings_as_built(self) -> dict[str, Any]:
+        """For the check, which a later change of the user's must not fail."""
+        settings = {"eps": self.stock.eps, "zero_centered_gamma": self.stock.zero_centered}
+        return {**settings, "backend": self.backend}
 
     def _require_patch(self) -> None:
         if self.exact_weight_grad and torch.is_grad_enabled() and not finishes_exact_sums():

@@ -12,6 +12,7 @@ from pytriton_ops.integrations.megatron import router_call
 from pytriton_ops.integrations.megatron.features import takes
 from pytriton_ops.integrations.megatron.router_check import compare_routers
 from pytriton_ops.integrations.part import NOT_CHECKED, Part
+from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import Backend, check_backend_name
 
 PART = "the router losses"
@@ -48,9 +49,13 @@ class FusedLossRouter(TopKRouter):
         packed_seq_params: Any = None,
         **more: Any,
     ) -> tuple[Tensor, Tensor]:
+        has_losses, group = self.training and torch.is_grad_enabled(), None
+        is_wanted = self.config.moe_z_loss_coeff or self.balance_kinds()
+        if is_wanted and (has_losses or not torch.compiler.is_compiling()):
+            group = self._group_if_fused(has_losses, logits.device, packed_seq_params)
         return self._route(
             logits,
-            self._group_if_fused(logits.device, packed_seq_params),
+            group,
             padding_mask=padding_mask,
             input_ids=input_ids,
             packed_seq_params=packed_seq_params,
@@ -91,10 +96,10 @@ class FusedLossRouter(TopKRouter):
             return probs, routing_map
         return call.attach_balance_losses(probs), routing_map
 
-    def _group_if_fused(self, device: torch.device, packed: Any) -> dist.ProcessGroup | None:
-        if not (self.config.moe_z_loss_coeff or self.balance_kinds()):
-            return None
-        has_losses = self.training and torch.is_grad_enabled()
+    @torch_private.never_compiled
+    def _group_if_fused(
+        self, has_losses: bool, device: torch.device, packed: Any
+    ) -> dist.ProcessGroup | None:
         if reason := router_call.why_unsupported(self):
             if has_losses:
                 self.part.step_aside(reason)

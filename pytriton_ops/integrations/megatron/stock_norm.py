@@ -18,15 +18,15 @@ class StockNorm:
     def __init__(
         self, width: int, eps: float, zero_centered: bool, builder: Any = None, config: Any = None
     ) -> None:
-        self._width, self._eps, self._zero_centered = width, eps, zero_centered
+        self._width, self.eps, self.zero_centered = width, eps, zero_centered
         self._builder, self._config = builder, config
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        gamma, module = weight.float() + self._zero_centered, self._module
+        gamma, module = weight.float() + self.zero_centered, self._module
         # A call of TE's module would take the first module's turn to update the FP8 scales.
         if module is None or type(module).__module__.startswith("transformer_engine."):
             gamma = gamma + getattr(module, "zero_centered_gamma", False)
-            y = torch.rms_norm(x.float(), [self._width], gamma, getattr(module, "eps", self._eps))
+            y = torch.rms_norm(x.float(), [self._width], gamma, getattr(module, "eps", self.eps))
         else:
             y = torch.func.functional_call(module, {"weight": gamma}, x.float())
         return y.to(weight.dtype)
@@ -42,25 +42,32 @@ class StockNorm:
             "memory_efficient_layer_norm",
         )
         config = config_with(self._config, **dict.fromkeys(refused_by_torchs, False))
-        return self._builder(config=config, hidden_size=self._width, eps=self._eps)
+        try:
+            return self._builder(config=config, hidden_size=self._width, eps=self.eps)
+        except ImportError:  # a converted spec needs neither TE nor Liger
+            return None
+
+    def __deepcopy__(self, _memo: Any) -> "StockNorm":
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A config holds the training loop's functions, and through them the whole model."""
-        return StockNorm, (self._width, self._eps, self._zero_centered)
+        return StockNorm, (self._width, self.eps, self.zero_centered)
 
 
 def compare_norms(
     ours: Callable[..., Tensor],
     stock: Callable[..., Tensor],
     shapes: dict[str, tuple[int, ...]],
-    like: Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
     generator: torch.Generator,
 ) -> Pairs:
     """Both take one tensor of each shape. The first is small, so that eps matters."""
     inputs = [torch.randn(shape, generator=generator) for shape in shapes.values()]
-    dy = torch.randn(inputs[0].shape, generator=generator).to(like.device, like.dtype)
+    dy = torch.randn(inputs[0].shape, generator=generator).to(device, dtype)
     inputs[0] /= 16
-    inputs = [each.to(like.device, like.dtype).requires_grad_() for each in inputs]
+    inputs = [each.to(device, dtype).requires_grad_() for each in inputs]
 
     def results(norm: Callable[..., Tensor]) -> tuple[Tensor, ...]:
         y = norm(*inputs).view(dy.shape)

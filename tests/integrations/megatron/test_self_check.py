@@ -205,6 +205,25 @@ def test_names_are_megatrons_and_pickles_are_ours():
         assert (opened.part.check, opened.part.on_kernels) == ("passed", 1)
 
 
+def test_the_check_accepts_a_later_eps_and_a_builder_that_cannot_be_imported():
+    def without_te(**_):
+        raise ImportError
+
+    norm = MegatronRMSNorm(tiny_config(), HIDDEN, replaces=without_te)
+    x, norm.eps = torch.ones(2, HIDDEN, device="cuda"), 3.0
+    assert_close(norm(x), x / 2)
+    assert norm.part.check == "passed"
+
+
+def test_a_compiled_router_has_its_losses():
+    torch.compiler.reset()
+    router = routers.router_of(checks=True, moe_z_loss_coeff=1.0)
+    router.routing = torch.compile(router.routing, backend="eager")
+    with torch.compiler.set_stance("default"):
+        assert_close(routers_gradient(router), routers.AUX_GRAD + routers.Z_GRAD)
+    assert (router.part.check, router.part.on_kernels) == ("passed", 1)
+
+
 def test_compiled_norms_are_reported_and_break_no_graph():
     torch.compiler.reset()
     norm, x = MegatronRMSNorm(tiny_config(), HIDDEN), torch.ones(2, HIDDEN, device="cuda")

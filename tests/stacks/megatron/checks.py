@@ -55,6 +55,10 @@ def trains_alike(case, **options):
     ours, stock = step(case, **options), stock_step(case, **options)
     if case.batch == "padded" and SERIES >= 19:  # see `router_matches_float64`
         del ours.tensors["z_loss"], stock.tensors["z_loss"]
+    for name in METRIC_NAMES.values():  # a rank that holds only padding has a share of zero
+        if name in stock.tensors and not stock.tensors[name].any():
+            assert case.batch == "padded" and not ours.tensors.pop(name).any()
+            del stock.tensors[name]
     ran = {name: part.check for name, part in ours.parts.items() if part.on_kernels}
     assert ran == dict.fromkeys(parts_that_run(case), "passed"), list(map(str, ours.parts.values()))
     assert not any(ours.parts[name].fell_back for name in ran)
@@ -85,6 +89,17 @@ def router_of(config):
     router = FusedLossRouter(config=config, pg_collection=groups, backend="cuda").cuda()
     router.set_layer_number(1)
     return router
+
+
+def one_replica_may_evaluate_alone(case):
+    with layout_of(case):
+        router, logits = router_of(config_of(case)), torch.randn(8, 2, sizes.EXPERTS).cuda()
+        if dist.get_rank() == 0:
+            router.eval().routing(logits)
+        waiting = router.part.check
+        router.train().routing(logits)
+    assert ("waits for training" in waiting) == (dist.get_rank() == 0)
+    assert (router.part.check, router.part.on_kernels) == ("passed", 1)
 
 
 def is_reported_in_a_capture(case):
@@ -166,6 +181,7 @@ def delta_nets_fuse_their_gate(case):
     widths = {f"linear_{kind}_head_dim": 32 for kind in ("key", "value")}
     config = tiny_config(activation_func=torch.nn.functional.silu, **heads, **widths)
     config.linear_conv_kernel_dim, config.gdn_kernel_backend = 4, "torch"
+    config.deterministic_mode = True  # which takes the recurrence from torch
     spec, report = convert_spec(stock, config, backend="cuda")
 
     def results(spec):

@@ -1,5 +1,6 @@
 """Each release of Megatron-Core trains as it does without us. Its local spec needs no TE."""
 
+import functools
 import gc
 import traceback
 import warnings
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tomllib
+import torch.distributed as dist
 
 from tests.support import releases
 from tests.support.device import SIMULATED
@@ -37,6 +39,7 @@ TWO_RANKS = [
     ("trains_alike", Case("a dense stage, recompute", pp=2, config=FULL, **MODEL | {"mtp": 0})),
     ("is_checked_in_an_evaluation", Case("a dense stage, evaluated first", pp=2, **MODEL)),
     ("a_fork_keeps_its_scale", Case("a fork", cp=2, batch="masked", **PER_TOKEN | {"mtp": 0})),
+    ("one_replica_may_evaluate_alone", Case("DP=2, one evaluates", **MODEL)),
     ("is_reported_in_a_capture", Case("a first call in a capture", **MODEL)),
     ("delta_nets_fuse_their_gate", Case("gated norms")),
     ("empty_slots_mean_what_they_did", Case("empty slots")),
@@ -47,10 +50,16 @@ FOUR_RANKS = [
     ("trains_alike", Case("TP, DP, exact sums", tp=2, sp=True, exact=True, tied=True, **MODEL)),
     ("router_matches_float64", Case("uneven padding, means", **SPLIT, **MODEL)),
     ("router_matches_float64", Case("uneven padding, per token", **SPLIT, **PER_TOKEN)),
-    ("a_fork_keeps_its_scale", Case("a fork", cp=2, batch="masked", **PER_TOKEN | {"mtp": 0})),
     ("delta_nets_fuse_their_gate", Case("gated norms")),
     ("empty_slots_mean_what_they_did", Case("empty slots")),
 ]
+
+
+def share_groups():
+    """Each gloo group has threads that poll, and older releases never destroy their dozens."""
+    new_group = functools.cache(dist.new_group)
+    dist.new_group = lambda ranks, *_, **__: new_group(tuple(ranks))
+    dist.destroy_process_group = lambda group: None
 
 
 def run_checks(_rank, _world_size, version, checks):
@@ -61,6 +70,7 @@ def run_checks(_rank, _world_size, version, checks):
     from tests.stacks.megatron.training import VERSION
 
     assert version in (INSTALLED, VERSION)
+    share_groups()
     gc.freeze()  # so that collecting each case's garbage is quick
     failures = {}
     for name, case in checks:
