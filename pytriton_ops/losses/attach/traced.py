@@ -24,6 +24,8 @@ def attach_loss(
         scale = torch.ones((), dtype=torch.float64, device=loss.device) * scale
     if as_operator:
         return _attach_loss(outputs, loss, scale)
+    if not _needs_gradient(loss, *outputs):
+        return _copies(outputs)
     return _AttachLoss.apply(loss, scale, *outputs)
 
 
@@ -33,7 +35,14 @@ def keep_in_graph(
     if as_operator:
         return _keep_in_graph(outputs, tensors)
     kept = [tensor for tensor in tensors if tensor.requires_grad]
+    if not _needs_gradient(*kept, *outputs):
+        return _copies(outputs)
     return _KeepInGraph.apply(len(kept), *kept, *outputs)
+
+
+def _needs_gradient(*tensors: Tensor) -> bool:
+    """If none does, the compiler calls `forward` itself, and drops `ctx` at some counts of them."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _copies(outputs: Sequence[Tensor], *_: Any) -> list[Tensor]:

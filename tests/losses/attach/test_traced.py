@@ -93,3 +93,15 @@ def test_a_float_scale_that_changes_on_every_step(compiler):
 def test_a_compiled_result_is_no_view_even_of_an_input():
     x, w = (torch.ones(2, device="cuda", requires_grad=True) for _ in range(2))
     assert torch.compile(attach_loss, fullgraph=True)(x, w)._base is None
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("grad_is_enabled", [False, True], ids=["no_grad", "frozen"])
+@pytest.mark.parametrize("attach", [attach_loss, keep_in_graph])
+def test_compiled_with_no_gradient_wanted_the_outputs_pass_through(attach, grad_is_enabled, count):
+    torch.compiler.reset()
+    outputs = list(torch.arange(2.0 * count).chunk(count))
+    other = torch.ones((), requires_grad=not grad_is_enabled)
+    with torch.set_grad_enabled(grad_is_enabled):
+        found = torch.compile(attach, backend="eager", fullgraph=True)(outputs, other)
+    torch.testing.assert_close(found, outputs)
