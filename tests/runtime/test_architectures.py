@@ -42,7 +42,9 @@ def test_tritons_portable_ptx_assembles_for_a_later_gpu(monkeypatch, tmp_path):
     norm_steps = compiled.steps("triton", 107, 4096, torch.bfloat16)
     binaries += [compile_variant(step.kernel, 107) for step in norm_steps]
     assert len({binary.name for binary in binaries}) >= 18
-    ptxas = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
+    # Inductor points Triton at torch's newer assembler, whose PTX version may then be in the cache.
+    torchs = Path(torch.__file__).parent / "bin/ptxas"
+    ptxas = torchs if torchs.exists() else triton.knobs.nvidia.ptxas.path
     for binary in binaries:
         (tmp_path / "kernel.ptx").write_bytes(binary.cubin)
         subprocess.run([ptxas, "-O0", "--gpu-name=sm_100", "kernel.ptx"], cwd=tmp_path, check=True)
