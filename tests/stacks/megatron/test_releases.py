@@ -4,19 +4,18 @@ import functools
 import gc
 import traceback
 import warnings
-from pathlib import Path
 
 import pytest
-import tomllib
 import torch.distributed as dist
 
 from tests.support import releases
 from tests.support.device import SIMULATED
+from tests.support.install_releases import TABLE
 from tests.support.processes import run_ranks
 from tests.system.layouts.megatron_case import Case
 
 LIBRARY = "megatron-core"
-LISTED = tomllib.loads(Path(releases.__file__).with_suffix(".toml").read_text())[LIBRARY]
+LISTED = TABLE[LIBRARY]
 INSTALLED = "installed"
 
 MODEL = {"moe_layers": (0, 1), "mtp": 2, "cross_entropy": "logits"}
