@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from examples.demo_parts.accuracy import KERNEL_BACKENDS, Sample, relative_error, sampling_norms
-from examples.demo_parts.text import read_text
+from examples.demo_parts.text import TEXT
 from pytriton_ops import replace_rmsnorm
 
 TOKENS = 64
@@ -44,7 +44,7 @@ def _load(name: str) -> tuple[Any, Tensor]:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {name} as a causal language model: {error}") from error
-    tokens = tokenizer(read_text(), return_tensors="pt", truncation=True, max_length=TOKENS)
+    tokens = tokenizer(TEXT, return_tensors="pt", truncation=True, max_length=TOKENS)
     return model.cuda(), tokens.input_ids.cuda()
 
 

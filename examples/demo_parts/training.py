@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from examples.demo_parts.accuracy import Sample, sampling_norms
-from examples.demo_parts.text import read_text
+from examples.demo_parts.text import TEXT
 from examples.demo_parts.transformer import CONTEXT, Transformer
 from pytriton_ops import replace_rmsnorm
 
@@ -23,7 +23,7 @@ def run(steps: int) -> list[Sample]:
         report = replace_rmsnorm(models[backend], backend=backend)
     print(report)
 
-    text = torch.tensor(list(read_text().encode()))
+    text = torch.tensor(list(TEXT.encode()))
     optimizers = [torch.optim.AdamW(model.parameters(), lr=3e-3) for model in models.values()]
     print("\nTraining loss, with torch's own norm and then with each backend")
     print("step" + "".join(f"{name:>12}" for name in models))
