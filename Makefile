@@ -32,7 +32,7 @@ demo: setup
 test: setup
 	$(PY) $(PYTEST) $(ARGS)
 
-# The other releases of docs/versions.md. The slice has every kernel of both backends against float64,
+# The releases of docs/reference/versions.md. The slice has both backends' kernels against float64,
 # a sample of torch's features, the stored files, and what leans on torch's internals.
 test-stacks: setup-stacks $(OLDEST_VENV)/.installed $(NEWEST_VENV)/.installed
 	$(PY) -m pytest -n $(WORKERS) --dist loadfile tests/stacks --ignore tests/stacks/torchtitan $(ARGS)

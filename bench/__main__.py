@@ -35,7 +35,7 @@ def main() -> int:
         parser.error("--publish was given a rehearsal; expected a run that measured")
     elif options.publish:
         publish.publish(results)
-        _note(f"Updated {publish.DOCS / 'benchmarks.md'}")
+        _note(f"Updated {publish.DOCS / 'results.md'}")
     return 1 if failures else 0
 
 
@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add_runner_options(parser)
     parser.add_argument("--details", action="store_true", help="print every provider's figures")
     parser.add_argument("--load", type=Path, metavar="FILE", help="show stored results instead")
-    parser.add_argument("--publish", action="store_true", help="update docs/benchmarks.md")
+    parser.add_argument("--publish", action="store_true", help="update docs/results.md")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Keeps docs/benchmarks.md, its charts and the results behind them in step."""
+"""Keeps docs/results.md, its charts and the results behind them in step."""
 
 import re
 import sys
@@ -12,7 +12,7 @@ _NO_GPU = "No run on a real GPU is stored, so the H100 targets above are not mea
 
 
 def stored_path(simulated: bool, docs: Path = DOCS) -> Path:
-    return docs / "benchmarks" / f"{'simulator' if simulated else 'gpu'}.json"
+    return docs / "results" / f"{'simulator' if simulated else 'gpu'}.json"
 
 
 def publish(results: Results, docs: Path = DOCS) -> None:
@@ -24,22 +24,22 @@ def publish(results: Results, docs: Path = DOCS) -> None:
         print(f"{path} had another device or other versions: none of it is kept", file=sys.stderr)
     save(results, path)
     chart.draw(load(path), path.with_suffix(".svg"))
-    (docs / "benchmarks.md").write_text(page(docs))
+    (docs / "results.md").write_text(page(docs))
 
 
 def page(docs: Path = DOCS) -> str:
     """The page, with its generated parts made afresh from the stored results."""
-    text = (docs / "benchmarks.md").read_text()
+    text = (docs / "results.md").read_text()
     for simulated in (True, False):
         path = stored_path(simulated, docs)
         if path.exists():
-            picture = f"![The backward pass of each provider](benchmarks/{path.stem}.svg)"
-            body = f"{picture}\n\n{tables.report(load(path), heading='###')}"
+            picture = f"![The backward pass of each provider](results/{path.stem}.svg)"
+            body = f"{picture}\n\n{tables.page_report(load(path))}"
         else:
             body = "No run is stored." if simulated else _NO_GPU
         start, end = f"<!-- generated from {path.name} -->", "<!-- end -->"
         block = re.search(f"{re.escape(start)}.*?{end}", text, re.DOTALL)
         if block is None:
-            raise ValueError(f"{docs / 'benchmarks.md'} lacks the lines {start} and {end}")
+            raise ValueError(f"{docs / 'results.md'} lacks the lines {start} and {end}")
         text = f"{text[: block.start()]}{start}\n\n{body}\n\n{end}{text[block.end() :]}"
     return text

@@ -1,6 +1,7 @@
 """Results as Markdown tables, which read well in a terminal too."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from bench.cases import GATED, OPERATIONS, Case
 from bench.providers import COPY, OURS, PROVIDERS, label
@@ -8,6 +9,7 @@ from bench.results import KINDS, Measurement, Results
 from bench.targets import TARGETS, Target, bytes_per_element, judge, over_both_passes, share_of_copy
 
 _ABSENT = "-"
+_OUR_KERNELS = "Our backward kernels, CUDA / Triton, counted"
 _METHODS = {"counted": "counted", "timed": "GPU-timed", "host": "host-timed"}
 _METHODS["first-call"] = _METHODS["host"]
 
@@ -15,15 +17,34 @@ _Cell = Callable[[Measurement], str]
 _Columns = dict[str, _Cell]
 
 
-def report(results: Results, *, details: bool = False, heading: str = "##") -> str:
+def report(results: Results, *, details: bool = False) -> str:
     """With `details`, every figure of every provider, and not only the ones that compare."""
-    sections = {
+    return _joined(results, _sections(results, details), "##")
+
+
+def page_report(results: Results) -> str:
+    """For the docs: without the counted targets, which tests hold, or what compares nothing."""
+    forward = [m for m in results.of("counted", "forward") if m.case.is_norm and not m.case.fp8]
+    telling = {m.case for m in forward if m.figures["traffic"] > 1.02 or m.figures["launches"] > 1}
+    ties = [m for m in forward if m.case not in telling]
+    shown = replace(results, measurements=[m for m in results.measurements if m not in ties])
+    sections = _sections(shown, details=False)
+    sections["Targets"] = targets_table(results, [t for t in TARGETS if t.kind != "counted"])
+    del sections[_OUR_KERNELS]
+    return _joined(results, sections, "###")
+
+
+def _sections(results: Results, details: bool) -> dict[str, str]:
+    return {
         "Targets": targets_table(results),
         **_counted(results, details),
         **_timed(results, details),
         **_host(results),
         "Not measured": _omissions(results),
     }
+
+
+def _joined(results: Results, sections: dict[str, str], heading: str) -> str:
     parts = [f"{heading} {title}\n\n{body}" for title, body in sections.items() if body]
     return "\n\n".join([describe_run(results), *parts])
 
@@ -37,7 +58,7 @@ def describe_run(results: Results) -> str:
     )
 
 
-def targets_table(results: Results) -> str:
+def targets_table(results: Results, targets: Sequence[Target] = TARGETS) -> str:
     def cell(target: Target, provider: str) -> str:
         if provider not in target.providers:
             return ""
@@ -47,7 +68,7 @@ def targets_table(results: Results) -> str:
         return figure if verdict.met else f"**{figure}, missed** ({verdict.case.size})"
 
     # Those that need an H100 are always listed, so that no count is taken for one of them.
-    targets = [t for t in TARGETS if t.kind == "timed" or any(judge(t, results, n) for n in OURS)]
+    targets = [t for t in targets if t.kind == "timed" or any(judge(t, results, n) for n in OURS)]
     rows = [
         [target.name, _METHODS[target.kind], target.goal, *(cell(target, name) for name in OURS)]
         for target in targets
@@ -88,8 +109,7 @@ def _counted(results: Results, details: bool) -> dict[str, str]:
             title = f"{which.capitalize()} kernels, counted"
             sections[title] = _by_figure(results.of("counted", which), columns)
     else:
-        title = "Our backward kernels, CUDA / Triton, counted"
-        sections[title] = _ours_side_by_side(results.of("counted", "backward"), columns)
+        sections[_OUR_KERNELS] = _ours_side_by_side(results.of("counted", "backward"), columns)
     return sections
 
 
@@ -186,8 +206,8 @@ def _host(results: Results) -> dict[str, str]:
     }
     clock = results.machine["host_clock"]
     return {
-        f"Host {clock} per layer, forward plus backward": _by_figure(chains, chain_columns),
-        f"First forward and backward, ms of host {clock}": _by_figure(first_calls, first_columns),
+        f"Both passes: {clock} per layer, host-timed": _by_figure(chains, chain_columns),
+        f"First call: ms of {clock}, host-timed": _by_figure(first_calls, first_columns),
     }
 
 

@@ -29,7 +29,7 @@ class Target:
 
     @property
     def goal(self) -> str:
-        return f"{'≥' if self.at_least else '≤'} {self.form.format(self.limit)}"
+        return f"{'at least' if self.at_least else 'at most'} {self.form.format(self.limit)}"
 
     def is_met_by(self, figure: float) -> bool:
         return figure >= self.limit if self.at_least else figure <= self.limit

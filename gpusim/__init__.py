@@ -1,6 +1,7 @@
 """A simulated GPU: torch sees `cuda:0` and `cuda:1`, and compiled kernels run on the CPU.
 
-It shows that code is right and counts its work; it gives no time. See docs/simulator.md.
+It shows that code is right and counts its work; it gives no time.
+See docs/development/simulator.md.
 """
 
 from gpusim.driver import is_active

@@ -11,7 +11,7 @@ from gpusim import driver
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. Every figure is counted; docs/simulator.md defines them."""
+    """One kernel launch. Every figure is counted, as docs/development/simulator.md defines."""
 
     name: str
     grid: tuple[int, int, int]

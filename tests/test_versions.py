@@ -18,7 +18,8 @@ def row_of(library, row):
 
 
 def test_the_page_shows_the_table():
-    table = re.search(r"(^\|.*\n)+", (ROOT / "docs/versions.md").read_text(), re.MULTILINE)[0]
+    page = (ROOT / "docs/reference/versions.md").read_text()
+    table = re.search(r"(^\|.*\n)+", page, re.MULTILINE)[0]
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
     assert sorted(rows) == sorted(row_of(*each) for each in TABLE.items())
 

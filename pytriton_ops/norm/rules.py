@@ -1,7 +1,7 @@
 """Every tunable number of the norm's launches, with its reason.
 
-`python -m bench.sweep` times other values on a GPU. docs/architecture.md explains the words team,
-chunk, piece, stage and strip.
+`python -m bench.sweep` times other values on a GPU. docs/development/architecture.md explains the
+words team, chunk, piece, stage and strip.
 """
 
 from dataclasses import dataclass

@@ -44,7 +44,7 @@ def test_the_published_results_load_and_the_page_shows_them(tmp_path):
     assert not any(omission.failed for omission in results.omissions)
     for target in (target for target in TARGETS if target.kind != "timed"):
         assert all(judge(target, results, name) for name in target.providers), target.name
-    assert (publish.DOCS / "benchmarks.md").read_text() == publish.page()
+    assert (publish.DOCS / "results.md").read_text() == publish.page()
     save(results, tmp_path / "again.json")
     assert load(tmp_path / "again.json") == results
 
@@ -111,20 +111,20 @@ def test_the_report_of_a_gpu_run():
 
 def test_publishing_keeps_what_was_not_measured_again(tmp_path):
     pytest.importorskip("matplotlib")
-    shutil.copy(publish.DOCS / "benchmarks.md", tmp_path)
+    shutil.copy(publish.DOCS / "results.md", tmp_path)
     first = load(FORMAT_1)
     publish.publish(first, tmp_path)
     again = Results("2030-01-01", first.machine, first.versions)
     faster = {"device_us": 68.0, "spread_us": 1.0}
     again.add([Measurement("timed", "cuda", LARGE, "backward", faster)])
     publish.publish(again, tmp_path)
-    page = (tmp_path / "benchmarks.md").read_text()
+    page = (tmp_path / "results.md").read_text()
     assert "68.0 ±" in page and "70.0 ±" not in page and "80.0 ±" in page
-    assert "timed on NVIDIA H100" in (tmp_path / "benchmarks" / "gpu.svg").read_text()
+    assert "timed on NVIDIA H100" in (tmp_path / "results" / "gpu.svg").read_text()
 
     again.versions = first.versions | {"torch": "3.0"}
     publish.publish(again, tmp_path)
-    assert "80.0 ±" not in (tmp_path / "benchmarks.md").read_text()
+    assert "80.0 ±" not in (tmp_path / "results.md").read_text()
 
 
 def test_a_chart_of_counts_says_so(tmp_path):

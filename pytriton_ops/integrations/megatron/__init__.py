@@ -1,4 +1,4 @@
-"""The fused norm, router losses and MTP loss inside Megatron-Core. See docs/megatron.md."""
+"""The fused norm and losses inside Megatron-Core. See docs/reference/megatron.md."""
 
 from pytriton_ops.integrations.megatron.norm import MegatronRMSNorm
 from pytriton_ops.integrations.megatron.patching import patch

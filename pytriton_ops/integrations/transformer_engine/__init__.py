@@ -1,4 +1,4 @@
-"""Our kernels under Transformer Engine's own modules. See docs/migrating-from-te.md."""
+"""Our kernels under Transformer Engine's modules. See docs/reference/transformer-engine.md."""
 
 from pytriton_ops.integrations.patch import Patch
 from pytriton_ops.integrations.transformer_engine.patching import patch

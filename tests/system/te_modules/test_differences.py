@@ -1,4 +1,4 @@
-"""What docs/migrating-from-te.md says that TE does differently."""
+"""What docs/reference/transformer-engine.md says that TE does differently."""
 
 import copy
 
