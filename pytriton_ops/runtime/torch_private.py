@@ -1,75 +1,41 @@
 """Every private name of torch's that the package uses.
 
-A torch that lacks one still imports the package. The name then stands for a public route where
-there is one, and otherwise for a function that says what is missing.
+The tests look each one up on the oldest and the newest supported torch. Modules that are slow to
+import, such as the compiler's, are imported inside the functions that need them.
 """
 
-import pkgutil
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def _find(name: str, instead: Any = None) -> Any:
-    def missing(*_arguments: Any, **_keywords: Any) -> NoReturn:
-        raise RuntimeError(
-            f"pytriton_ops needs {name} here, and torch {torch.__version__} lacks it"
-        )
-
-    try:
-        return pkgutil.resolve_name(name)
-    except (AttributeError, ImportError):
-        return missing if instead is None else instead
-
-
-def _on_first_use(name: str) -> Callable[..., Any]:
-    """For a name whose module is slow to import."""
-    return lambda *arguments, **keywords: _find(name)(*arguments, **keywords)
-
-
-def _empty_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-
-
-def _zero_each(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        tensor.zero_()
-
+_torch_c: Any = torch._C  # its stubs leave some of these names out
 
 # Quicker forms of public functions, for what every call does.
-current_device = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
-current_stream = _find(
-    "torch:_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
-empty_on_current_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda", _empty_on_gpu)
-allocate_on_current_gpu = _find(
-    "torch:_C._cuda_cudaCachingAllocator_raw_alloc",
-    lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
-)
-free_on_gpu = _find(
-    "torch:_C._cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
-)
-any_autocast_may_be_on = _find("torch:_C._is_any_autocast_enabled", lambda: True)
-zero_each = _find("torch:_foreach_zero_", _zero_each)
-
-# Without it every call is planned afresh, which is slow but right.
-dlpack_api = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+if torch.version.cuda:
+    current_device = _torch_c._cuda_getDevice
+    current_stream = _torch_c._cuda_getCurrentRawStream
+    allocate_on_current_gpu = _torch_c._cuda_cudaCachingAllocator_raw_alloc
+    free_on_gpu = _torch_c._cuda_cudaCachingAllocator_raw_delete
+else:  # a build without CUDA lacks them, and launches no kernel
+    current_device = current_stream = allocate_on_current_gpu = free_on_gpu = None
+empty_on_current_gpu = _torch_c._dynamo.guards._empty_strided_cuda
+any_autocast_may_be_on = _torch_c._is_any_autocast_enabled
+zero_each = torch._foreach_zero_
+dlpack_api = Tensor.__dlpack_c_exchange_api__
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def direct_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` for plain tensors, without the Python wrappers around either pass."""
-    apply = vars(_find("torch:_C._FunctionBase", object)).get("apply")
-    node = getattr(function, "_backward_cls", None)
-    if apply is None or node is None:
-        return function.apply
-    node.apply = function.backward
-    return apply.__get__(None, function)
+    function._backward_cls.apply = function.backward
+    return vars(_torch_c._FunctionBase)["apply"].__get__(None, function)
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -78,27 +44,28 @@ def run_while_tracing(function: _Function) -> _Function:
     return function
 
 
-# What is watching this call. If torch cannot say, the call goes through its operator.
-is_jit_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)
-has_function_mode = _find("torch:_C._is_torch_function_mode_enabled", lambda: True)
-below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
-dispatch_mode_count = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
-has_kernel_for = _find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
-proxies_of = _on_first_use("torch.fx.experimental.proxy_tensor:_get_proxies")
-is_under_func_transform = _find("torch:_C._are_functorch_transforms_active", lambda: False)
+# What is watching this call.
+is_jit_tracing = _torch_c._is_tracing
+has_function_mode = _torch_c._is_torch_function_mode_enabled
+below_autograd = _torch_c._AutoDispatchBelowAutograd
+dispatch_mode_count = _torch_c._len_torch_dispatch_stack
+has_kernel_for = _torch_c._dispatch_has_kernel_for_dispatch_key
+is_under_func_transform = _torch_c._are_functorch_transforms_active
+forward_ad_level = partial(getattr, forward_ad, "_current_level")
 
-
-# If torch cannot say, it refuses our autograd functions itself, as it does for transforms.
-forward_ad_level = partial(getattr, forward_ad, "_current_level", -1)
-
-
-_mode_with_key = _find("torch:_C._get_dispatch_mode", lambda _key: None)
-_FUNCTIONAL = _find("torch:_C._TorchDispatchModeKey.FUNCTIONAL")
+_mode_with_key = _torch_c._get_dispatch_mode
+_FUNCTIONAL = _torch_c._TorchDispatchModeKey.FUNCTIONAL
 
 
 def is_functionalizing() -> bool:
     """AOTAutograd runs a function this way once, with no tracer, before it traces it."""
     return dispatch_mode_count() > 0 and _mode_with_key(_FUNCTIONAL) is not None
+
+
+def proxies_of(tensor: Tensor) -> list[Any]:
+    from torch.fx.experimental.proxy_tensor import _get_proxies
+
+    return _get_proxies(tensor)
 
 
 def traced_inputs_behind(tensor: Tensor) -> list[Tensor]:
@@ -149,14 +116,17 @@ _comparisons: list[bool] = []
 
 
 def _compare_with_first_trace(context: Any) -> None:
-    trace, attempt = _find("torch._guards:CompileContext.current_trace_id")()
+    from torch._dynamo.symbolic_convert import TensorifyState
+    from torch._guards import CompileContext
+
+    trace, attempt = CompileContext.current_trace_id()  # type: ignore[misc]
     number = context.get_local("value").as_fake().node
     key = trace.frame_id, str(number.expr)
     if trace.frame_compile_id == 0:
         _first_values[key] = number.hint
     _comparisons.append(_first_values.get(key) != number.hint)
     if _comparisons[-1] and attempt == 0:  # Dynamo would fix it again because it did so before
-        fixed = _find("torch._dynamo.symbolic_convert:TensorifyState.force_specializations", set())
+        fixed = TensorifyState.force_specializations
         fixed -= {symbol.name for symbol in number.expr.free_symbols}
 
 
@@ -180,17 +150,17 @@ def _call_unguarded(context: Any) -> None:
 
 
 # The running backward pass.
-pass_names_no_inputs = _find("torch:autograd._is_checkpoint_valid")
-current_pass_id = _find("torch:_C._current_graph_task_id")
-current_node = _find("torch:_C._current_autograd_node")
-will_run_node = _find("torch:_C._will_engine_execute_node")
-at_end_of_pass = _find("torch:autograd.Variable._execution_engine.queue_callback")
-innermost_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
-pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")
-push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
+pass_names_no_inputs = torch.autograd._is_checkpoint_valid
+current_pass_id = _torch_c._current_graph_task_id
+current_node = _torch_c._current_autograd_node
+will_run_node = _torch_c._will_engine_execute_node
+at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
+innermost_saved_tensor_hooks = _torch_c._autograd._top_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _torch_c._autograd._pop_saved_tensors_default_hooks
+push_saved_tensor_hooks = _torch_c._autograd._push_saved_tensors_default_hooks
 
 
-never_compiled = _find("torch:_disable_dynamo")  # it imports the compiler only at the first call
+never_compiled = torch._disable_dynamo  # it imports the compiler only at the first call
 
 
 def put_last_before_step(optimizer: Any, key: str, hook: Callable[..., Any]) -> None:
@@ -204,7 +174,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Unlike `torch.utils.swap_tensors`, it keeps attributes and allows weak references."""
-    torch._C._swap_tensor_impl(first, second)
+    _torch_c._swap_tensor_impl(first, second)
 
 
 def schema_of(operator: Any) -> Any:
@@ -227,30 +197,31 @@ def storage_id(tensor: Tensor) -> int:
 
 def exempt_from_compiled_recompute(result: Tensor) -> None:
     """While both passes are traced: has the forward save this result, and its operator's others."""
-    if (
-        not is_functionalizing()
-        or _find("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is None
-    ):
+    if not is_functionalizing():
+        return
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    if get_proxy_mode() is None:
         return
     for proxy in proxies_of(result):
         (operator,) = proxy.node.all_input_nodes
         for node in (operator, *operator.users):  # what it wrote in place is among these
-            node.meta["recompute"] = _find("torch.utils.checkpoint:CheckpointPolicy").MUST_SAVE
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 REPLICATE_METHOD = "_replicate_for_data_parallel"  # of a module
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return any(getattr(module, kind, True) for kind in kinds)
+    return any(getattr(module, kind) for kind in _HOOK_TABLES)
 
 
 def hooks_around(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """All that a call of this module runs in either pass, with those for every module."""
-    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    tables = [getattr(module, kind) for kind in kinds]
-    tables += [getattr(torch.nn.modules.module, f"_global{kind}") for kind in kinds]
+    tables = [getattr(module, kind) for kind in _HOOK_TABLES]
+    tables += [getattr(torch.nn.modules.module, f"_global{kind}") for kind in _HOOK_TABLES]
     return [hook for table in tables for hook in table.values()]
 
 
@@ -259,13 +230,14 @@ def ragged_dim(jagged: Any) -> int:
     return jagged._ragged_idx
 
 
-def known_sequence_lengths(jagged: Tensor) -> tuple[int | None, int | None]:
+def known_sequence_lengths(jagged: Any) -> tuple[int | None, int | None]:
     """The least and the greatest, if finding them needs no synchronisation."""
-    return getattr(jagged, "_maybe_min_seqlen", None), getattr(jagged, "_maybe_max_seqlen", None)
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
 
 
-group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
-assert_on_device = _find("torch:_assert_async")
-tree_flatten = _find("torch.utils._pytree:tree_flatten")
-tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
-tree_leaves = _find("torch.utils._pytree:tree_leaves")
+# A build without torch.distributed has no groups to look up.
+group_named: Any = dist.distributed_c10d._resolve_process_group if dist.is_available() else None
+assert_on_device = torch._assert_async
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+tree_leaves = _pytree.tree_leaves
