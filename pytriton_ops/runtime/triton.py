@@ -13,7 +13,6 @@ import torch
 
 from pytriton_ops.runtime.architectures import PORTABLE_PTX_ARCH, triton_target
 from pytriton_ops.runtime.kernel import Binary, Declared, Variant
-from pytriton_ops.runtime.triton_cache import compile_whole
 
 _TYPE_NAMES = {
     torch.float32: "fp32",
@@ -98,8 +97,7 @@ def triton_compile(function: Any, variant: Variant, arch: int) -> Any:
         "enable_fp_fusion": False,
     }
     source = ASTSource(function, types, constants, hints)
-    target = GPUTarget("cuda", arch, 32)
-    return compile_whole(lambda: triton.compile(source, target=target, options=options))
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
 def _constant(name: str, variant: Variant) -> Any:

@@ -1,4 +1,4 @@
-"""Kernels are compiled once, and no state of the disk cache gives a wrong one."""
+"""Kernels are compiled once, and no state of our disk cache gives a wrong one."""
 
 import ctypes
 import os
@@ -7,25 +7,23 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytriton_ops.runtime import disk_cache, launch, triton_cache
+from pytriton_ops.runtime import disk_cache, launch
 from tests.norm.inputs import Worked, assert_equals, random_inputs, run
 from tests.support.processes import run_in_process, run_ranks
 
 
-def worked_example(backend, folder):
-    os.environ["PYTRITON_OPS_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = str(folder)
-    result = run(*Worked.inputs(), backend, Worked.eps)
+def worked_example(folder):
+    os.environ["PYTRITON_OPS_CACHE_DIR"] = str(folder)
+    result = run(*Worked.inputs(), "cuda", Worked.eps)
     assert_equals(result.y, Worked.y)
     assert_equals(result.dx, Worked.dx)
     assert_equals(result.dweight, Worked.dweight)
-    assert os.environ["TRITON_CACHE_DIR"] == str(folder)
 
 
-def worked_example_at_once(_rank, _world_size, backend, folder):
+def worked_example_at_once(_rank, _world_size, folder):
     torch.cuda.init()
     dist.barrier()
-    worked_example(backend, folder)
-    assert not triton_cache._spare_folder.cache_info().misses  # a sound cache is used
+    worked_example(folder)
 
 
 def truncate(entries):
@@ -35,23 +33,13 @@ def truncate(entries):
 
 
 def test_eight_processes_on_an_empty_cache_and_then_truncated_entries(tmp_path):
-    run_ranks(worked_example_at_once, 8, "cuda", tmp_path)
+    run_ranks(worked_example_at_once, 8, tmp_path)
     entries = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert [path.suffix for path in entries] == [".bin", ".bin"]
 
     truncate(entries)
-    run_in_process(worked_example, "cuda", tmp_path)
+    run_in_process(worked_example, tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == entries
-
-
-def test_the_same_with_tritons_cache(tmp_path):
-    run_ranks(worked_example_at_once, 8, "triton", tmp_path)
-    for pattern in "*.cubin", "*.ptx", "*.json":
-        entries = {path: path.read_bytes() for path in tmp_path.rglob(pattern)}
-        truncate(entries)
-        run_in_process(worked_example, "triton", tmp_path)
-        for path, content in entries.items():
-            path.write_bytes(content)
 
 
 def obey_file_permissions():
@@ -61,21 +49,21 @@ def obey_file_permissions():
     assert ctypes.CDLL(None).capset(header, no_capabilities) == 0
 
 
-def worked_example_without_writing(backend, folder):
+def worked_example_without_writing(folder):
     obey_file_permissions()
     with pytest.raises(OSError):
         (folder / "entry").touch()
-    worked_example(backend, folder)
+    worked_example(folder)
 
 
 @pytest.mark.parametrize("obstacle", ["read-only", "a file in the way"])
-def test_a_folder_that_cannot_be_written(backend, tmp_path, obstacle):
+def test_a_folder_that_cannot_be_written(tmp_path, obstacle):
     folder = tmp_path / "cache"
     if obstacle == "read-only":
         folder.mkdir(0o555)
     else:
         folder.touch()
-    run_in_process(worked_example_without_writing, backend, folder)
+    run_in_process(worked_example_without_writing, folder)
 
 
 def test_an_entry_is_reused_only_for_its_own_key(tmp_path, monkeypatch):
