@@ -8,9 +8,10 @@ _MOVED = {
     "losses.router.RouterLosses": "losses.router.functional.RouterLosses",
     "losses.targets.MtpTargets": "losses.mtp.targets.MtpTargets",
     "nn.exact_grads._ModuleSum": "nn.module_sum.ModuleSum",
+    "nn.replace.adopted._blank": "nn.replace.classes._blank",
     "norm.exact.model._ModuleSum": "nn.module_sum.ModuleSum",
     "norm.module.RMSNorm": "nn.rms_norm.RMSNorm",
-    "norm.replace.adoption._blank": "nn.replace.adopted._blank",
+    "norm.replace.adoption._blank": "nn.replace.classes._blank",
     "norm.replace.report.ReplacementReport": "nn.replace.report.ReplacementReport",
 }
 

@@ -3,19 +3,28 @@
 import multiprocessing.util
 import os
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch.distributed as dist
 
-if TYPE_CHECKING:
-    from pytriton_ops.run.installation import Installation
+from pytriton_ops.integrations.part import Part
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 
 
+class Reported(Protocol):
+    """An installation. Its `repr` is its report."""
+
+    is_undone: bool
+
+    @property
+    def parts(self) -> list[Part]: ...
+
+
 class _ExitReport:
     def __init__(self) -> None:
-        self.installations: list[Installation] = []
+        self.installations: Sequence[Reported] = []
         self.already_said = ""
 
     def arrange(self) -> None:
@@ -26,7 +35,7 @@ class _ExitReport:
         self.already_said = self.text()  # what it inherits is for its parent to report
         self.arrange()
 
-    def covered(self) -> list["Installation"]:
+    def covered(self) -> list[Reported]:
         """An undone one is covered if it was used, since its routers may still be."""
         return [
             each
@@ -51,7 +60,7 @@ class _ExitReport:
 _report = _ExitReport()
 
 
-def print_at_exit(installations: list["Installation"]) -> None:
+def print_at_exit(installations: Sequence[Reported]) -> None:
     _report.installations = installations
     _report.arrange()
     multiprocessing.util.register_after_fork(_report, _ExitReport.start_in_forked_child)

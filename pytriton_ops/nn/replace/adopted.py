@@ -1,10 +1,9 @@
-"""The class of a replaced norm, which stands before the original class.
+"""What a replaced norm does. These classes stand before the original class among its bases.
 
 The original keeps its other methods and its `isinstance`. Its forward, which the probe has shown to
 compute the same, serves wherever ours cannot or should not.
 """
 
-import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -16,8 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.replace import forwards, linear_attention
-from pytriton_ops.nn.replace.candidates import forward_arguments, names_read_by
-from pytriton_ops.nn.replace.entry import disguised, holds_float64, new_forward
+from pytriton_ops.nn.replace.entry import holds_float64, new_forward
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
@@ -60,17 +58,6 @@ class Adopted(RMSNorm):
 
     # Distributed checkpointing asks the class whether there is an `_extra_state` key.
     get_extra_state = nn.Module.get_extra_state
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Builds the original and replaces it: models make norms with `type(norm)(...)`."""
-        from pytriton_ops.nn.replace.model import replace_if_suitable
-
-        kind: type = type(self)
-        self.__class__ = self._original  # type: ignore[assignment]
-        type(self).__init__(self, *args, **kwargs)
-        replace_if_suitable(self)
-        if issubclass(kind, type(self)) and isinstance(self, Adopted):
-            self.__class__ = kind  # it may be a subclass
 
     @staticmethod
     def kernel_condition(_module: nn.Module) -> bool:
@@ -236,10 +223,6 @@ class Adopted(RMSNorm):
         step_down(self.backend, tensors[0].device if tensors else torch.device("cpu"), obstacle)
         self._count(obstacle) if inputs else self._note_traced(obstacle)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Pickle cannot find a class that was made at run time by its name.
-        return _blank, (self._original,), self.__getstate__()
-
 
 class AdoptedGated(Adopted, GatedRMSNorm):
     _our_forward = GatedRMSNorm.forward
@@ -278,28 +261,3 @@ class AdoptedKernel(Adopted):
 @torch_private.run_while_tracing
 def _environment_names_a_backend() -> bool:
     return bool(os.environ.get(BACKEND_VARIABLE))
-
-
-@functools.cache
-def adopted_class(original: Any) -> Any:
-    names, is_kernel = forward_arguments(original), linear_attention.is_known(original)
-    if is_kernel:
-        names = tuple(name for name in names if name not in linear_attention.RESIDUAL_OPTIONS)
-    forward = AdoptedKernel.forward if is_kernel else new_forward()
-    members = {
-        "__module__": original.__module__,  # FX keeps a class of torch's whole
-        "_original": original,
-        "_original_forward": original.forward,
-        "_input_names": names,
-        "_names_read": names_read_by(original),
-        "forward": disguised(forward, original.forward),
-    }
-    if hasattr(original, "reset_parameters"):
-        members["reset_parameters"] = original.reset_parameters
-    bases = (Adopted if len(names) == 1 else AdoptedGated), original
-    # Frameworks choose how to load, initialise and shard a module by its class's name.
-    return type(original.__name__, (AdoptedKernel, *bases) if is_kernel else bases, members)
-
-
-def _blank(original: type) -> nn.Module:
-    return object.__new__(adopted_class(original))

@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from pytriton_ops.nn.replace import forwards
-from pytriton_ops.nn.replace.adopted import adopted_class
 from pytriton_ops.nn.replace.convention import Convention
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.runtime.naming import name_of
@@ -65,14 +64,17 @@ class Adoption:
 
 
 def adoption_of(
-    module: nn.Module, shape: tuple[int, ...], convention: Convention, backend: str | None
+    module: nn.Module,
+    kind: type,
+    shape: tuple[int, ...],
+    convention: Convention,
+    backend: str | None,
 ) -> Adoption:
     settings = _settings(module, shape, convention, backend)
     # A weight that is still on the meta device was meant to be loaded, and must not be invented.
     settings.update(extra_state=False, _init_is_deferred=False)
     settings["_eps_follows_dtype"] = isinstance(module, nn.RMSNorm) and module.eps is None
-    original: type = type(module)
-    return Adoption(module, adopted_class(original), settings)
+    return Adoption(module, kind, settings)
 
 
 def adoption_from_te(module: Any, convention: Convention, backend: str | None) -> Adoption:
