@@ -1,15 +1,14 @@
 """Finds a module's convention by running it. Names mislead: Gemma3 has an offset, Gemma4 none.
 
-A stand-in runs on the CPU with weights of our choosing, so the real module may be on any device,
-sharded or not yet loaded, and neither its hooks nor the global random state notice anything.
+Each trial rules out the candidates whose results differ from the module's.
 """
 
 import itertools
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, get_args
+from contextlib import contextmanager
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -18,57 +17,22 @@ from torch.overrides import TorchFunctionMode
 from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
 from pytriton_ops.nn.replace.candidates import forward_arguments
 from pytriton_ops.nn.replace.convention import Convention, Unsuitable
+from pytriton_ops.nn.replace.trials import (
+    FLOAT32,
+    GATE_TRIALS,
+    MODES_AND_EXTRA_DIMS,
+    OTHER_TRIALS,
+    Inputs,
+    Refused,
+    Runner,
+    Trial,
+)
 from pytriton_ops.norm.gated import gated_rms_norm
 from pytriton_ops.norm.problem import Activation, Gating, Rounding
 from pytriton_ops.norm.torch_backend import activated
 
-_ELEMENTS = 4096  # enough to tell the orders of rounding apart, which differ in a quarter of them
 _STRAY_SHARE = 0.01  # of elements, where another order of summing has tipped a rounding
 _TINY = 2.0**-40  # its square is far below any eps
-_ANY_WIDTH = (48,)  # for a module that has no shape of its own
-
-
-class _Trial(NamedTuple):
-    label: str
-    x_dtype: torch.dtype
-    weight_dtype: torch.dtype
-    autocast: bool = False
-    gate_dtype: torch.dtype | None = None  # by default x's
-    omits_gate: bool = False
-    scale: float = 1.0  # of x and the weight
-
-    @property
-    def is_usual(self) -> bool:
-        """No model can depend on an unusual call that the module refuses."""
-        return self.x_dtype == self.weight_dtype and not (self.gate_dtype or self.omits_gate)
-
-    def context(self) -> AbstractContextManager[Any]:
-        return torch.autocast("cpu", torch.bfloat16, enabled=self.autocast)
-
-
-_FLOAT32 = _Trial("in float32", torch.float32, torch.float32)
-_OTHER_TRIALS = (
-    _Trial("in bfloat16", torch.bfloat16, torch.bfloat16),
-    _Trial("in float16", torch.float16, torch.float16),
-    _Trial("with bfloat16 input and a float32 weight", torch.bfloat16, torch.float32),
-    _Trial("with float32 input and a bfloat16 weight", torch.float32, torch.bfloat16),
-    _Trial("under autocast", torch.float32, torch.float32, autocast=True),
-    _Trial("with huge values", torch.float32, torch.float32, scale=2.0**40),  # which some clamp
-)
-_GATE_TRIALS = (
-    _Trial("with a float32 gate", torch.bfloat16, torch.bfloat16, gate_dtype=torch.float32),
-    _Trial("with a bfloat16 gate", torch.float32, torch.bfloat16, gate_dtype=torch.bfloat16),
-    _Trial("without a gate", torch.bfloat16, torch.bfloat16, omits_gate=True),
-    _Trial("without a gate", torch.bfloat16, torch.float32, omits_gate=True),
-)
-# A module may branch on its mode, or on the rank of its input.
-_MODES_AND_EXTRA_DIMS = ((True, (2,)), (False, (3, 2)), (False, ()))
-
-
-class _Inputs(NamedTuple):
-    x: Tensor
-    gate: Tensor | None
-    weight: Tensor | None
 
 
 @contextmanager
@@ -86,19 +50,15 @@ def _undisturbed() -> Iterator[None]:
 
 class Probe:
     def __init__(self, module: nn.Module, shape: tuple[int, ...]) -> None:
-        self._module = module
-        self._shape = shape or _ANY_WIDTH
-        self._takes_any_width = not shape
-        self._has_weight = module._parameters.get("weight") is not None
-        self._is_gated = len(forward_arguments(type(module))) == 2
-        self._generator = torch.Generator().manual_seed(0)
+        self._module, self._takes_any_width = module, not shape
+        self._runner = Runner(module, shape)
 
     @_undisturbed()
     def convention(self) -> Convention:
         """The convention whose results, dtypes and gradients are the module's, or `Unsuitable`."""
-        formulas = self._matching(list(self._formulas()), _FLOAT32)
+        formulas = self._matching(list(self._formulas()), FLOAT32)
         candidates = [each for formula in formulas for each in self._precisions_of(formula)]
-        for trial in (*_OTHER_TRIALS, *(_GATE_TRIALS if self._is_gated else ())):
+        for trial in (*OTHER_TRIALS, *(GATE_TRIALS if self._runner.is_gated else ())):
             candidates = self._matching(candidates, trial)
         self._check_gradients(candidates[0])
         return candidates[0]
@@ -106,11 +66,12 @@ class Probe:
     @_undisturbed()
     def is_the_same_as(self, kind: type, attributes: dict[str, Any]) -> bool:
         """Whether the module's forward still works in a subclass that has these attributes."""
-        inputs = self._inputs(_FLOAT32, (2,), 1.0)
-        changed = self._stand_in(inputs.weight, kind)
+        inputs = self._runner.inputs(FLOAT32, (2,), 1.0)
+        changed = self._runner.stand_in(inputs.weight, kind)
         vars(changed).update(attributes)
         try:
-            return torch.equal(self._call(changed, _FLOAT32, inputs), self._run(_FLOAT32, inputs))
+            y = self._runner.call(changed, FLOAT32, inputs)
+            return torch.equal(y, self._runner.run(FLOAT32, inputs))
         except Unsuitable:
             return False
 
@@ -120,19 +81,19 @@ class Probe:
         """Those that float32 can tell apart."""
         gatings = itertools.starmap(Gating, itertools.product(get_args(Activation), (False, True)))
         group_size, apparent_eps = self._group_size(), self._apparent_eps()
-        for gating in gatings if self._is_gated else [None]:
+        for gating in gatings if self._runner.is_gated else [None]:
             factor = 1.0  # by which a gate of 1 has scaled x
             if gating and gating.gate_first:
                 factor = float(activated(torch.ones((), dtype=torch.float64), gating.activation))
             eps = self._eps_near(apparent_eps * factor**2)
-            for offset in (False, True) if self._has_weight else (False,):
+            for offset in (False, True) if self._runner.has_weight else (False,):
                 yield Convention(
-                    eps, self._has_weight, offset, group_size=group_size, gating=gating
+                    eps, self._runner.has_weight, offset, group_size=group_size, gating=gating
                 )
 
     def _precisions_of(self, formula: Convention) -> Iterator[Convention]:
         with _TorchNormWatcher() as watcher:
-            y = self._run(_FLOAT32, self._inputs(_FLOAT32, (), 0.0))
+            y = self._runner.run(FLOAT32, self._runner.inputs(FLOAT32, (), 0.0))
         # On the CPU, torch's rule for CUDA autocast does not show.
         rules = ["torch"] if watcher.result is y else ["input", "promoted", "te", "weight"]
         for rounding, rule in itertools.product(get_args(Rounding), rules):
@@ -140,7 +101,7 @@ class Probe:
 
     def _group_size(self) -> int | None:
         """A large first element shrinks the others of its group, and only those."""
-        x = torch.ones(2, *self._shape, dtype=torch.float32)
+        x = torch.ones(2, *self._runner.shape, dtype=torch.float32)
         x.view(2, -1)[1, 0] = 2.0**20
         y = self._rows_with_unit_factors(x)
         size, width = 1 + int((y[0, 1:] != y[1, 1:]).sum()), y.shape[1]
@@ -151,11 +112,13 @@ class Probe:
 
     def _apparent_eps(self) -> float:
         """A row of c becomes gamma * c / sqrt(c² + eps), and so two such rows give eps."""
-        x = torch.stack([torch.full(self._shape, c, dtype=torch.float32) for c in (_TINY, 2.0**20)])
+        x = torch.stack(
+            [torch.full(self._runner.shape, c, dtype=torch.float32) for c in (_TINY, 2.0**20)]
+        )
         y = self._rows_with_unit_factors(x)
         measured = max(_TINY**2 * (float(y[1, 0] / y[0, 0]) ** 2 - 1), 0.0)
         if not math.isfinite(measured):
-            raise self._mismatch(_FLOAT32)
+            raise self._mismatch(FLOAT32)
         return measured
 
     def _eps_near(self, measured: float) -> float:
@@ -167,19 +130,19 @@ class Probe:
         return float(f"{measured:.5e}")
 
     def _rows_with_unit_factors(self, x: Tensor) -> Tensor:
-        gate = torch.ones_like(x) if self._is_gated else None
-        weight = torch.ones_like(x[0]) if self._has_weight else None
-        return self._run(_FLOAT32, _Inputs(x, gate, weight)).detach().flatten(1).double()
+        gate = torch.ones_like(x) if self._runner.is_gated else None
+        weight = torch.ones_like(x[0]) if self._runner.has_weight else None
+        return self._runner.run(FLOAT32, Inputs(x, gate, weight)).detach().flatten(1).double()
 
     # Comparing.
 
-    def _matching(self, candidates: list[Convention], trial: _Trial) -> list[Convention]:
+    def _matching(self, candidates: list[Convention], trial: Trial) -> list[Convention]:
         refusals = []
-        for training, extra_dims in _MODES_AND_EXTRA_DIMS:
-            inputs = self._inputs(trial, extra_dims, candidates[0].eps)
+        for training, extra_dims in MODES_AND_EXTRA_DIMS:
+            inputs = self._runner.inputs(trial, extra_dims, candidates[0].eps)
             try:
-                y = self._run(trial, inputs, training)
-            except _Refused as refusal:  # Falcon-H1's takes no input of four dimensions
+                y = self._runner.run(trial, inputs, training)
+            except Refused as refusal:  # Falcon-H1's takes no input of four dimensions
                 refusals.append(refusal)
                 continue
             with trial.context():
@@ -192,21 +155,21 @@ class Probe:
             candidates = list(itertools.compress(candidates, map(agrees.get, formulas)))
             if not candidates:
                 raise self._mismatch(trial)
-        if trial.is_usual and len(refusals) == len(_MODES_AND_EXTRA_DIMS):
+        if trial.is_usual and len(refusals) == len(MODES_AND_EXTRA_DIMS):
             raise refusals[0]
         return candidates
 
-    def _mismatch(self, trial: _Trial) -> Unsuitable:
+    def _mismatch(self, trial: Trial) -> Unsuitable:
         arguments = ", ".join(forward_arguments(type(self._module)))
-        of = f" of a gated norm, and it takes ({arguments})" if self._is_gated else ""
+        of = f" of a gated norm, and it takes ({arguments})" if self._runner.is_gated else ""
         return Unsuitable(f"its results {trial.label} match no known convention{of}")
 
     def _check_gradients(self, convention: Convention) -> None:
-        inputs = self._inputs(_FLOAT32, (2,), 1.0)
+        inputs = self._runner.inputs(FLOAT32, (2,), 1.0)
         leaves = [tensor.requires_grad_() for tensor in inputs if tensor is not None]
-        dy = self._random(*inputs.x.shape)
+        dy = self._runner.random(*inputs.x.shape)
         expected = torch.autograd.grad(self._ours(convention, inputs, dy.dtype), leaves, dy)
-        y = self._run(_FLOAT32, inputs)
+        y = self._runner.run(FLOAT32, inputs)
         try:
             found = torch.autograd.grad(y, leaves, dy)
         except RuntimeError as error:
@@ -215,51 +178,9 @@ class Probe:
             if not (theirs - ours).norm() <= 1e-4 * ours.norm():
                 raise Unsuitable("its gradients are not those of an RMSNorm")
 
-    # Running.
-
-    def _inputs(self, trial: _Trial, extra_dims: tuple[int, ...], eps: float) -> _Inputs:
-        scales = torch.tensor([1.0, 1000.0, 0.01, math.sqrt(eps) or 1.0], dtype=torch.float32)
-        repeats = -(-_ELEMENTS // (len(scales) * math.prod((*extra_dims, *self._shape))))
-        x = self._random(repeats * len(scales), *extra_dims, *self._shape)
-        x *= trial.scale * scales.repeat(repeats).view(-1, *[1] * (x.dim() - 1))
-        gate = weight = None
-        if self._is_gated and not trial.omits_gate:
-            gate = (2 * self._random(*x.shape)).to(trial.gate_dtype or trial.x_dtype)
-        if self._has_weight:
-            weight = (trial.scale * self._random(*self._shape)).to(trial.weight_dtype)
-        return _Inputs(x.to(trial.x_dtype), gate, weight)
-
-    def _random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
-
-    def _run(self, trial: _Trial, inputs: _Inputs, training: bool = True) -> Tensor:
-        stand_in = self._stand_in(inputs.weight, type(self._module), training)
-        return self._call(stand_in, trial, inputs)
-
-    def _stand_in(self, weight: Any, kind: type, training: bool = True) -> nn.Module:
-        stand_in: nn.Module = object.__new__(kind)
-        parameters = {**self._module._parameters, **({} if weight is None else {"weight": weight})}
-        vars(stand_in).update(vars(self._module), _parameters=parameters, training=training)
-        return stand_in
-
-    def _call(self, stand_in: nn.Module, trial: _Trial, inputs: _Inputs) -> Tensor:
-        tensors = [tensor for tensor in (inputs.x, inputs.gate) if tensor is not None]
-        given = [tensor.clone() for tensor in tensors]
-        try:
-            with trial.context():
-                y = type(self._module).forward(stand_in, *given)
-        except Exception as error:
-            message = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise _Refused(f"it failed on a probe input on the CPU ({message})") from error
-        if not isinstance(y, Tensor) or y.shape != inputs.x.shape:
-            raise Unsuitable("it does not return one tensor of its input's shape")
-        if not all(map(torch.equal, given, tensors)):
-            raise Unsuitable("it changes its input in place")
-        return y
-
-    def _ours(self, convention: Convention, inputs: _Inputs, out_dtype: torch.dtype) -> Tensor:
+    def _ours(self, convention: Convention, inputs: Inputs, out_dtype: torch.dtype) -> Tensor:
         x, gate, weight = (
-            each if each is None else each.flatten(-len(self._shape)) for each in inputs
+            each if each is None else each.flatten(-len(self._runner.shape)) for each in inputs
         )
         y = gated_rms_norm(
             x,  # type: ignore[arg-type]
@@ -274,10 +195,6 @@ class Probe:
             backend="torch",
         )
         return y.view(inputs.x.shape)
-
-
-class _Refused(Unsuitable):
-    """The module raised an exception."""
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
