@@ -15,9 +15,11 @@ from pytriton_ops.runtime import torch_private, watchers
 
 SWITCH = "PYTRITON_OPS_SELF_CHECK"
 
-# Makes a small input from the generator, which is on the CPU. Gives each value and gradient by
-# name, as ours and then the stock code's. On that input no deliberate difference may show.
-Compare = Callable[[torch.Generator], Mapping[str, tuple[Tensor, Tensor]]]
+# Each value and gradient by name, as ours and then the stock code's.
+Pairs = dict[str, tuple[Tensor, Tensor]]
+# Makes a small input from the generator, which is on the CPU. On that input no deliberate
+# difference may show.
+Compare = Callable[[torch.Generator], Pairs]
 
 _thread = threading.local()
 
@@ -36,6 +38,18 @@ def why_not_now() -> str | None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return "being captured"
     return "in a backward pass" if torch_private.current_pass_id() >= 0 else None
+
+
+def with_gradients(
+    name: str, outputs: tuple[Tensor, Tensor], leaves: Mapping[str, Tensor], dy: Tensor
+) -> Pairs:
+    """Our output and the stock code's, and the gradients that each gives the leaves."""
+    ours, stock = (
+        torch.autograd.grad(y, [*leaves.values()], dy.view_as(y), materialize_grads=True)
+        for y in outputs
+    )
+    names = [f"the gradient of {leaf}" for leaf in leaves]
+    return {name: outputs, **dict(zip(names, zip(ours, stock, strict=True), strict=True))}
 
 
 def first_difference(

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytriton_ops.integrations.comparison import Pairs, with_gradients
 from pytriton_ops.integrations.megatron.stand_ins import config_with, stand_in
 
-Pairs = dict[str, tuple[Tensor, Tensor]]
 _LENGTH, _BATCH, _HIDDEN, _SHARD = 4, 2, 32, 64
 
 
@@ -28,11 +28,10 @@ def compare_logits_form(
     # Megatron's own fusion rounds every gradient to bf16.
     dtype = torch.bfloat16 if model.config.cross_entropy_loss_fusion else like.dtype
     logits = 3 * torch.randn(_LENGTH, _BATCH, width, generator=generator)
-    return _pairs(
-        lambda x: ours(model, labels, x),
-        lambda x: stock(model, labels, x),
-        {"the logits": logits.to(like.device, dtype)},
-    )
+    logits = logits.to(like.device, dtype).requires_grad_()
+    # Megatron overwrites the logits.
+    losses = ours(model, labels, logits.clone()), stock(model, labels, logits.clone())
+    return with_gradients("the loss", losses, {"the logits": logits}, _token_weights(labels))
 
 
 def compare_linear_form(
@@ -84,21 +83,11 @@ def compare_linear_form(
         required = {each.name: None for each in parameters if each.default is each.empty}
         return postprocess(twin, **{**required, "hidden_states": hidden, "labels": labels})
 
-    return _pairs(
-        lambda hidden, weight: fused.through_layer(layer, hidden, weight, labels),
-        stock,
-        {"the hidden states": hidden, "the weight": exact(_SHARD, _HIDDEN)},
-    )
+    hidden, weight = hidden.clone().requires_grad_(), exact(_SHARD, _HIDDEN).requires_grad_()
+    losses = fused.through_layer(layer, hidden, weight, labels), stock(hidden, weight)
+    leaves = {"the hidden states": hidden, "the weight": weight}
+    return with_gradients("the loss", losses, leaves, _token_weights(labels))
 
 
-def _pairs(
-    ours: Callable[..., Tensor], stock: Callable[..., Tensor], inputs: dict[str, Tensor]
-) -> Pairs:
-    def results(loss: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        leaves = [each.clone().requires_grad_() for each in inputs.values()]
-        losses = loss(*(leaf.clone() for leaf in leaves))  # Megatron overwrites the logits
-        weights = torch.linspace(0.5, 1, losses.numel(), device=losses.device).view_as(losses)
-        return losses.detach().clone(), *torch.autograd.grad(losses, leaves, weights)
-
-    names = ["the loss", *(f"the gradient of {name}" for name in inputs)]
-    return dict(zip(names, zip(results(ours), results(stock), strict=True), strict=True))
+def _token_weights(labels: Tensor) -> Tensor:
+    return torch.linspace(0.5, 1, labels.numel(), device=labels.device)

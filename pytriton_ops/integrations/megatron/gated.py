@@ -10,11 +10,12 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
 from pytriton_ops import GatedRMSNorm, gated_rms_norm
+from pytriton_ops.integrations.comparison import Pairs
 from pytriton_ops.integrations.megatron.features import find, find_all
 from pytriton_ops.integrations.megatron.norm import MegatronRMSNorm
 from pytriton_ops.integrations.megatron.spec_tree import class_of, with_slot
 from pytriton_ops.integrations.megatron.stand_ins import config_with, stand_in
-from pytriton_ops.integrations.megatron.stock_norm import Pairs, compare_norms
+from pytriton_ops.integrations.megatron.stock_norm import compare_norms
 from pytriton_ops.integrations.part import Part
 
 PART = "the gated norms"

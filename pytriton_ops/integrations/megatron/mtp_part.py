@@ -9,6 +9,7 @@ import torch
 from megatron.core.transformer import multi_token_prediction as stock_module
 from torch import Tensor
 
+from pytriton_ops.integrations.comparison import Pairs
 from pytriton_ops.integrations.megatron.features import find, takes
 from pytriton_ops.integrations.megatron.stand_ins import swapped
 from pytriton_ops.integrations.megatron.user_code import is_megatrons
@@ -94,7 +95,7 @@ def _compare(
     common: dict[str, Any],
     device: torch.device,
     generator: torch.Generator,
-) -> dict[str, tuple[Tensor, Tensor]]:
+) -> Pairs:
     """The ranks' masks differ, so a denominator of another meaning shows."""
     if common["cp_group"] is not None:
         generator.manual_seed(common["cp_group"].rank())

@@ -7,8 +7,9 @@ import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from pytriton_ops import rms_norm
+from pytriton_ops.integrations.comparison import Pairs
 from pytriton_ops.integrations.megatron.patching import finishes_exact_sums
-from pytriton_ops.integrations.megatron.stock_norm import Pairs, StockNorm, compare_norms
+from pytriton_ops.integrations.megatron.stock_norm import StockNorm, compare_norms
 from pytriton_ops.integrations.part import Part
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.runtime.backends import Backend

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
+from pytriton_ops.integrations.comparison import Pairs
 from pytriton_ops.integrations.megatron.router_call import logging_to
 from pytriton_ops.integrations.megatron.stand_ins import config_with, stand_in, swapped
 
@@ -19,7 +20,7 @@ def compare_routers(
     group: dist.ProcessGroup,
     takes_padding: bool,
     generator: torch.Generator,
-) -> dict[str, tuple[Tensor, Tensor]]:
+) -> Pairs:
     """Every sequence, microbatch and rank has as many valid tokens as the others."""
     experts = router.config.num_moe_experts
     microbatches = 2 if router.get_aux_loss_coeff("global_aux_loss") else 1
@@ -32,7 +33,7 @@ def compare_routers(
         positions = torch.arange(_LENGTH * _BATCH, device=device).view(_LENGTH, _BATCH)
         masks[" with padding"] = positions >= (_LENGTH - 2) * _BATCH
 
-    pairs: dict[str, tuple[Tensor, Tensor]] = {}
+    pairs: Pairs = {}
     with swapped(MoEAuxLossAutoScaler, main_loss_backward_scale=torch.ones((), device=device)):
         for case, padding in masks.items():
             ours, stock = (

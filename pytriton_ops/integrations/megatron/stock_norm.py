@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytriton_ops.integrations.comparison import Pairs, with_gradients
 from pytriton_ops.integrations.megatron.stand_ins import config_with
-
-Pairs = dict[str, tuple[Tensor, Tensor]]
 
 
 class StockNorm:
@@ -68,10 +67,5 @@ def compare_norms(
     dy = torch.randn(inputs[0].shape, generator=generator).to(device, dtype)
     inputs[0] /= 16
     inputs = [each.to(device, dtype).requires_grad_() for each in inputs]
-
-    def results(norm: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        y = norm(*inputs).view(dy.shape)
-        return y, *torch.autograd.grad(y, inputs, dy)
-
-    names = ["the output", *(f"the gradient of {name}" for name in shapes)]
-    return dict(zip(names, zip(results(ours), results(stock), strict=True), strict=True))
+    outputs = ours(*inputs).view(dy.shape), stock(*inputs).view(dy.shape)
+    return with_gradients("the output", outputs, dict(zip(shapes, inputs, strict=True)), dy)

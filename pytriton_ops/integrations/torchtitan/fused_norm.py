@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchtitan.config import Configurable
 from torchtitan.config.override import derive, override
 
+from pytriton_ops.integrations.comparison import Pairs, with_gradients
 from pytriton_ops.integrations.torchtitan.reporting import part_named
 from pytriton_ops.norm import check_settings
 from pytriton_ops.runtime.backends import Backend
@@ -72,9 +73,7 @@ class FusedNorm(nn.Module):
     def _why_unsupported(self) -> str | None:
         return self._why_not_its_arguments
 
-    def _compare(
-        self, generator: torch.Generator, on_gpu: bool
-    ) -> dict[str, tuple[Tensor, Tensor]]:
+    def _compare(self, generator: torch.Generator, on_gpu: bool) -> Pairs:
         """On a twin with parameters of its own, since ours may be meta tensors or sharded."""
 
         def draw(*shape: int) -> Tensor:
@@ -92,13 +91,8 @@ class FusedNorm(nn.Module):
 
         shape = _CHECKED_ROWS, *(getattr(self, "normalized_shape", None) or twin.weight.shape)
         inputs = {name: draw(*shape) for name in inspect.signature(twin._fused).parameters}
-        leaves, dy = inputs | weights, draw(*shape).detach()
-        results = [
-            (y, *torch.autograd.grad(y, [*leaves.values()], dy, materialize_grads=True))
-            for y in (twin._fused(*inputs.values()), self._stock.forward(twin, *inputs.values()))
-        ]
-        names = ["the output", *(f"the gradient of {name}" for name in leaves)]
-        return dict(zip(names, zip(*results, strict=True), strict=True))
+        outputs = twin._fused(*inputs.values()), self._stock.forward(twin, *inputs.values())
+        return with_gradients("the output", outputs, inputs | weights, draw(*shape).detach())
 
 
 def _config_for(fused: type, stock: Any) -> type:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytriton_ops.integrations.comparison import Pairs
 from pytriton_ops.integrations.transformer_engine import plain, recipes
 from pytriton_ops.integrations.transformer_engine.conventions import Norm
 from pytriton_ops.integrations.transformer_engine.recipes import Recipe
@@ -26,7 +27,7 @@ def compare(
     recipe: Recipe,
     norm: Norm,
     generator: torch.Generator,
-) -> dict[str, tuple[Tensor, Tensor]]:
+) -> Pairs:
     """Of x and the weight, only the width, dtypes, device and number of dimensions are used."""
     x, weight = _sample_like(x, weight, generator)
     for_us, for_te = (_isolated(quantizer, columnwise, recipe, x.device) for _ in range(2))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pytriton_ops import rms_norm_backward, rms_norm_forward
+from pytriton_ops.integrations.comparison import Pairs
 from pytriton_ops.integrations.transformer_engine.conventions import (
     TE_DTYPES,
     Norm,
@@ -56,7 +57,7 @@ def sample_shape(like: Tensor, rows: int) -> tuple[int, ...]:
 
 def compare(
     name: str, stock: Callable[..., Any], like: Tensor, norm: Norm, generator: torch.Generator
-) -> dict[str, tuple[Tensor, Tensor]]:
+) -> Pairs:
     """Of `like`, only the width, dtype, device and number of dimensions are used."""
     shape = sample_shape(like, _ROWS)
     drawn = [

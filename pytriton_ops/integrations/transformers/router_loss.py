@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytriton_ops.integrations.comparison import first_difference
+from pytriton_ops.integrations.comparison import Pairs, first_difference, with_gradients
 from pytriton_ops.integrations.part import PASSED, Part
 from pytriton_ops.integrations.patch import Unsupported
 from pytriton_ops.losses import router_losses
@@ -76,18 +76,15 @@ def check_matches(own: Loss, part: Part) -> None:
         raise Unsupported(f"{_DIFFERS} ({difference})")
 
 
-def _value(own: Loss, generator: torch.Generator) -> dict[str, tuple[Tensor, Tensor]]:
+def _value(own: Loss, generator: torch.Generator) -> Pairs:
     return {"the loss": _ours_and_own(own, _logits(generator), None)}
 
 
-def _values_and_gradients(
-    own: Loss, generator: torch.Generator
-) -> dict[str, tuple[Tensor, Tensor]]:
+def _values_and_gradients(own: Loss, generator: torch.Generator) -> Pairs:
     logits, pairs = _logits(generator).requires_grad_(), {}
     for name, mask in ("the loss", None), ("the masked loss", (torch.arange(10) % 4).view(2, 5)):
-        pairs[name] = losses = _ours_and_own(own, logits, mask)
-        ours, theirs = (torch.autograd.grad(each, logits, retain_graph=True)[0] for each in losses)
-        pairs[f"the gradient of {name}"] = ours, theirs
+        losses = _ours_and_own(own, logits, mask)
+        pairs |= with_gradients(name, losses, {name: logits}, torch.ones(()))
     return pairs
 
 
@@ -96,5 +93,4 @@ def _logits(generator: torch.Generator) -> Tensor:
 
 
 def _ours_and_own(own: Loss, logits: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    layers = logits.unbind()
-    return _fused("torch", layers, 3, mask), own(layers, 8, 3, mask)
+    return _fused("torch", logits.unbind(), 3, mask), own(logits.unbind(), 8, 3, mask)
