@@ -21,30 +21,31 @@ class Profile(ctypes.Structure):
     )
 
 
+_H100 = Profile(
+    name=b"Simulated H100 (gpusim)",
+    architecture=90,
+    sm_count=132,
+    shared_bytes_per_block=227 << 10,
+    threads_per_sm=2048,
+    blocks_per_sm=32,
+    l2_bytes=50 << 20,
+    memory_gib=80,
+    clock_khz=1_980_000,
+    memory_clock_khz=2_619_000,
+    memory_bus_bits=5120,
+)
+
+
+def _h100_with(**changes: bytes | int) -> Profile:
+    return Profile(**{name: getattr(_H100, name) for name, *_ in Profile._fields_} | changes)
+
+
 PROFILES = {
-    "h100": Profile(
-        name=b"Simulated H100 (gpusim)",
-        architecture=90,
-        sm_count=132,
-        shared_bytes_per_block=227 << 10,
-        threads_per_sm=2048,
-        blocks_per_sm=32,
-        l2_bytes=50 << 20,
-        memory_gib=80,
-        clock_khz=1_980_000,
-        memory_clock_khz=2_619_000,
-        memory_bus_bits=5120,
-    ),
-    "h200": Profile(
+    "h100": _H100,
+    "h200": _h100_with(
         name=b"Simulated H200 (gpusim)",
-        architecture=90,
-        sm_count=132,
-        shared_bytes_per_block=227 << 10,
-        threads_per_sm=2048,
-        blocks_per_sm=32,
         l2_bytes=60 << 20,
         memory_gib=140,
-        clock_khz=1_980_000,
         memory_clock_khz=3_201_000,
         memory_bus_bits=6016,
     ),
@@ -74,14 +75,7 @@ PROFILES = {
         memory_clock_khz=9_001_000,
         memory_bus_bits=384,
     ),
+    # GPUs that the compilers do not know: one of a known major version, and one of an unknown.
+    "sm_109": _h100_with(name=b"Simulated future GPU (gpusim)", architecture=109),
+    "sm_190": _h100_with(name=b"Simulated future GPU (gpusim)", architecture=190),
 }
-
-
-def _h100_as(architecture: int) -> Profile:
-    profile = Profile.from_buffer_copy(PROFILES["h100"])
-    profile.name, profile.architecture = b"Simulated future GPU (gpusim)", architecture
-    return profile
-
-
-# GPUs that the compilers do not know: one of a known major version, and one of an unknown.
-PROFILES |= {"sm_109": _h100_as(109), "sm_190": _h100_as(190)}

@@ -42,38 +42,15 @@ def patch(
         backend: That of these losses. By default `PYTRITON_OPS_BACKEND`, else the best.
         self_check: Compare each loss with Megatron's once, and keep Megatron's if they differ.
     """
-    return make_patch(
-        mtp_loss=mtp_loss,
-        cross_entropy=cross_entropy,
-        check=check,
-        backend=backend,
-        self_check=self_check,
-    ).apply()
-
-
-def make_patch(
-    *,
-    mtp_loss: bool = True,
-    cross_entropy: Form | None = None,
-    check: bool = False,
-    backend: str | None = None,
-    self_check: bool = True,
-) -> Patch:
-    """`patch`, not yet applied."""
     check_backend_name(backend)
     check_choice("cross_entropy", cross_entropy, (*get_args(Form), None))
+    add_parts = partial(_add_parts, cross_entropy, backend, mtp_loss=mtp_loss, check=check)
+    return Patch(add_parts, LIBRARY, self_check=self_check).apply()
 
-    def add_parts(patch: Patch) -> None:
-        fused = _add_cross_entropy(patch, cross_entropy, backend, check) if cross_entropy else None
-        if mtp_loss:
-            with patch.part("the MTP loss") as part:
-                from pytriton_ops.integrations.megatron import mtp_part
 
-                mtp_part.put_in(patch, part, backend=backend, check=check, fused=fused)
-        _add_loss_scales(patch)
-        _add_exact_sums(patch)
-        _mend_megatron_without_te(patch)
-
+def make_patch(*, cross_entropy: Form | None, backend: str | None, self_check: bool) -> Patch:
+    """The patch of `install`, not yet applied."""
+    add_parts = partial(_add_parts, cross_entropy, backend, mtp_loss=True, check=False)
     return Patch(add_parts, LIBRARY, self_check=self_check)
 
 
@@ -81,6 +58,20 @@ def make_patch(
 def finishes_exact_sums() -> bool:
     in_place = patch_in_place(LIBRARY)
     return in_place is not None and in_place.report.parts[_EXACT_SUMS].why_absent is None
+
+
+def _add_parts(
+    form: Form | None, backend: str | None, patch: Patch, *, mtp_loss: bool, check: bool
+) -> None:
+    fused = _add_cross_entropy(patch, form, backend, check) if form else None
+    if mtp_loss:
+        with patch.part("the MTP loss") as part:
+            from pytriton_ops.integrations.megatron import mtp_part
+
+            mtp_part.put_in(patch, part, backend=backend, check=check, fused=fused)
+    _add_loss_scales(patch)
+    _add_exact_sums(patch)
+    _mend_megatron_without_te(patch)
 
 
 def _add_cross_entropy(patch: Patch, form: Form, backend: str | None, check: bool) -> Any:

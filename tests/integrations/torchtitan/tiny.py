@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn.attention import SDPBackend
 from torchtitan.components.dataloader import BaseDataLoader
-from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.models import llama3, qwen3
 from torchtitan.models.common import CosSinRoPE
 from torchtitan.models.common.attention import ScaledDotProductAttention
 from torchtitan.models.llama3.config_registry import llama3_debugmodel
+
+from tests.integrations.torchtitan.tokenizer import NoTokenizer
 
 DIM, HEADS, HEAD, LAYERS, VOCABULARY = 32, 2, 16, 2, 64
 
@@ -50,17 +51,6 @@ class RandomTokens(BaseDataLoader):
 
     def load_state_dict(self, state_dict):
         pass
-
-
-class NoTokenizer(BaseTokenizer):
-    @dataclass(kw_only=True, slots=True)
-    class Config(BaseTokenizer.Config):
-        pass
-
-    def __init__(self, config, **_):
-        super().__init__()
-
-    encode = decode = get_vocab_size = None
 
 
 def llama():

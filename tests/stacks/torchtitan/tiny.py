@@ -11,12 +11,13 @@ from torchtitan.components.data import TokenizedTrainingMicrobatch
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
-from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.config import DebugConfig, ParallelismConfig, TrainingConfig
 from torchtitan.models.common import CosSinRoPE, InnerAttention
 from torchtitan.models.qwen3 import flavors
 from torchtitan.observability.metrics import MetricsProcessor
 from torchtitan.trainer import Trainer
+
+from tests.integrations.torchtitan.tokenizer import NoTokenizer
 
 # CUDA graphs are captured in the third step.
 DIM, HEADS, HEAD, LAYERS, VOCABULARY, TOKENS, STEPS = 32, 4, 8, 2, 64, 16, 3
@@ -65,17 +66,6 @@ class RandomTokens(BaseDataLoader):
 
     def load_state_dict(self, state_dict):
         pass
-
-
-class NoTokenizer(BaseTokenizer):
-    @dataclass(kw_only=True, slots=True)
-    class Config(BaseTokenizer.Config):
-        pass
-
-    def __init__(self, config, **_):
-        super().__init__()
-
-    encode = decode = get_vocab_size = None
 
 
 def _model(parallelism):
