@@ -21,8 +21,9 @@ CHANGED_DEFAULTS = {
     ("pytriton_ops", "mtp_targets", "ignore_index"): ("None", "-100"),
     ("pytriton_ops", "mtp_targets", "weighted"): ("False", "None"),
 }
-# Results of `patch()`, which no program builds itself.
+# Results of `patch()`, which no program builds itself. Their `undo` is the patch's.
 NOT_BUILT_BY_USERS = {
+    ("pytriton_ops.integrations.transformers", "PatchReport.undo"),
     ("pytriton_ops.integrations.transformers", "PatchReport"),
     ("pytriton_ops.integrations.megatron", "Patch"),
 }

@@ -36,7 +36,8 @@ class ModelPatch(Patch):
         return self.report.left_losses
 
     def undo(self) -> None:
-        self.report.undo()  # first, since it may refuse
+        """Gives the model its own norms and router loss back, or raises and changes nothing."""
+        self.norms.undo()  # first, since it may refuse
         super().undo()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def _add_parts(
                 report._losses[name] = kind, part
                 switch.turn_on(module, backend, part)
                 watch(module, switch, part)
-                report._undo_steps.append(partial(_turn_off, weakref.ref(module), switch))
+                patched.on_undo(partial(_turn_off, weakref.ref(module), switch))
 
 
 def _turn_off(held: "weakref.ref[nn.Module]", switch: Switch) -> None:

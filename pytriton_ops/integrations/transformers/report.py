@@ -1,6 +1,5 @@
 """What a patched model has run so far."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +19,6 @@ class PatchReport(Report):
     norms: ReplacementReport
     # By the module's name: its class, and its loss's part or why it has none.
     _losses: dict[str, tuple[str, Part | str]] = field(default_factory=dict)
-    _undo_steps: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def fused_losses(self) -> dict[str, str]:
@@ -40,20 +38,10 @@ class PatchReport(Report):
             if (reason := _why_left(part))
         }
 
-    def undo(self) -> None:
-        """Gives the model its own norms and router loss back, or raises and changes nothing."""
-        self.norms.undo()
-        while self._undo_steps:
-            self._undo_steps.pop()()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A stored report does not take the model with it."""
-        return {**vars(self), "_undo_steps": []}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "parts" not in state:  # from a release without parts, which could store no fused loss
             left = {name: tuple(why.split(": ", 1)) for name, why in state["left_losses"].items()}
-            state = {"parts": {}, "norms": state["norms"], "_losses": left, "_undo_steps": []}
+            state = {"parts": {}, "norms": state["norms"], "_losses": left}
         vars(self).update(state)
 
     def __repr__(self) -> str:
