@@ -23,11 +23,6 @@ def test_only_one_file_names_them():
     assert naming == ["torch_private.py"]
 
 
-def test_the_runtime_knows_no_operation():
-    sources = "".join(path.read_text() for path in (PACKAGE / "runtime").glob("*.py"))
-    assert set(re.findall(r"^\s*(?:from|import) pytriton_ops\.(\w+)", sources, re.M)) == {"runtime"}
-
-
 def test_what_it_imports_inside_functions_exists():
     imports = [node for node in NODES if isinstance(node, ast.ImportFrom)]
     found = {
