@@ -15,7 +15,7 @@ from bench.providers.implementation import (
     require_real_gpu,
     with_output_layer,
 )
-from tests.oracles import te_cross_entropy, te_library, te_losses
+from peers import te_cross_entropy, te_library, te_losses
 
 
 def build(_variant: None, case: Case, sm_margin: int) -> Implementation:

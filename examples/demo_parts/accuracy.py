@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from peers import te_library
 from pytriton_ops import RMSNorm, rms_norm_backward, rms_norm_forward
-from tests.oracles import te_library
 
 KERNEL_BACKENDS = ("cuda", "triton")
 _RESULTS = ("y", "dx", "dweight")

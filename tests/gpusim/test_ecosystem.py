@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.oracles import te_library
+from peers import te_library
 from tests.support import device
 from tests.support.processes import run_in_process
 

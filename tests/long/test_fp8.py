@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from peers import te_library
 from pytriton_ops import quantized_rms_norm
 from tests.norm.inputs import BF16, FP16, FP32, laid_out, normal
 from tests.norm.quantized.compiled import FP8_ARCHITECTURES, assert_no_spills
 from tests.norm.quantized.running import HAS_FP8, SCALINGS, inputs, run_and_check
 from tests.norm.quantized.test_against_peers import check_against_tes_kernel
-from tests.oracles import te_library
 from tests.oracles.fp8_recipes import E5M2
 from tests.support.accuracy import assert_same_bits
 

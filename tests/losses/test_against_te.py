@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import gpusim
+from peers import te_library, te_losses
 from pytriton_ops import fused_moe_aux_loss
 from tests.losses.reference import assert_close, random_integers, random_logits
-from tests.oracles import te_library, te_losses
 
 
 @pytest.mark.skipif(

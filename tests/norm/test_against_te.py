@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from peers import te_library
 from pytriton_ops import rms_norm_backward, rms_norm_forward
 from tests.norm.inputs import BF16, DTYPES, FP16, FP32, MANY_ROWS, normal, random_inputs
-from tests.oracles import te_library
 from tests.support.accuracy import reference, relative_rms_error, wide
 from tests.support.device import SIMULATED, record
 

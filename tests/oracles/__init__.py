@@ -1,1 +1,1 @@
-"""Other libraries' kernels, which the tests, the benchmark and the demo compare with ours."""
+"""What only the tests compare with: FP8 recipes in plain torch, and a stand-in for TE's binding."""

@@ -7,8 +7,8 @@ import torch
 
 import gpusim
 from examples import demo
+from peers import te_library
 from tests.nn.running import norm_launches
-from tests.oracles import te_library
 from tests.support.device import record
 
 

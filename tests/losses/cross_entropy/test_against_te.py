@@ -2,8 +2,8 @@
 
 import pytest
 
+from peers import te_cross_entropy
 from tests.losses.cross_entropy.reference import inputs, step
-from tests.oracles import te_cross_entropy
 from tests.support.accuracy import FP32_NOISE, relative_rms_error
 
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from peers import te_library
 from pytriton_ops import quantized_rms_norm, rms_norm
 from tests.norm.quantized.running import inputs, state_for
-from tests.oracles import fp8_peers, te_library
+from tests.oracles import fp8_peers
 from tests.oracles.fp8_recipes import E4M3, E5M2
 from tests.support.accuracy import assert_same_bits
 from tests.support.processes import run_in_process

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from wrapt import register_post_import_hook
 
-from tests.oracles import te_library
+from peers import te_library
 from tests.support.releases import folder_of
 
 PACKAGE = Path(sys.prefix, "te-python")

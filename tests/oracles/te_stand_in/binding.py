@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from tests.oracles import te_library
+from peers import te_library
 from tests.oracles.te_stand_in import activations, allocating, quantizing
 from tests.oracles.te_stand_in.matrix_product import generic_gemm, grouped_gemm
 

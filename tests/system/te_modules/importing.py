@@ -5,7 +5,7 @@ import importlib.util
 
 import pytest
 
-from tests.oracles import te_library
+from peers import te_library
 
 
 def import_te():

@@ -22,7 +22,7 @@ def unavailable_reason() -> str | None:
 
 
 class CrossEntropy(torch.autograd.Function):
-    """As `parallel_cross_entropy` by default, for [tokens, words]. It allows a second backward,
+    """As `parallel_cross_entropy` by default, for [tokens, classes]. It allows a second backward,
     which is wrong but takes as long."""
 
     @staticmethod

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import torch
 
-from tests.oracles.te_library import FLOAT_TYPES, handle_of, open_library
+from peers.te_library import FLOAT_TYPES, handle_of, open_library
 
 
 def moe_aux_loss_forward(
