@@ -29,7 +29,7 @@ kernel_folders = {
 setup(
     packages=[*find_packages(include=["pytriton_ops*"]), *kernel_folders],
     package_dir={"pytriton_ops": "pytriton_ops", **kernel_folders},
-    package_data={"": ["*.cu", "*.cuh", "*.pyi", "py.typed"]},
+    package_data={"": ["*.cu", "*.cuh", "*.json", "*.pyi", "py.typed"]},
     include_package_data=False,
     cmdclass={"build_py": BuildWithStartupHook},
     ext_modules=[

@@ -6,7 +6,6 @@ A number is halved and doubled. A list of architectures gains or loses this GPU'
 import argparse
 import dataclasses
 import json
-import re
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,6 @@ from bench.run import Runner, empty_results
 from bench.tables import table
 from bench.workers import OUT_OF_TIME, Job, Outcome, RuleValue
 
-RULES_FILE = Path(__file__).parent.parent / "pytriton_ops" / "norm" / "rules.py"
 _WORTH_A_CHANGE = 0.02  # on average, and beyond the spread
 _WORST_LOSS = 0.02  # that a change may cost any one case
 
@@ -144,26 +142,30 @@ def proposals(trials: Sequence[Trial]) -> dict[str, RuleValue]:
     return {trial.rule: trial.value for trial in slowest_first}
 
 
-def apply(changes: Mapping[str, RuleValue], rules_file: Path = RULES_FILE) -> None:
-    text = rules_file.read_text()
+def apply(changes: Mapping[str, RuleValue], tuned_file: Path) -> None:
+    """Keeps what earlier sweeps wrote. The package imports this file, so all is checked first."""
+    from pytriton_ops.norm.rules import Rules
+
+    defaults = dataclasses.asdict(Rules())
     for rule, value in changes.items():
-        line = rf"^(    {re.escape(rule)}: [^=]+ = ).+$"
-        literal = tuple(value) if isinstance(value, list) else value  # JSON has no tuples
-        text, count = re.subn(line, rf"\g<1>{literal!r}", text, flags=re.MULTILINE)
-        if count != 1:
-            raise ValueError(f"{rules_file} has no rule named {rule}")
-    rules_file.write_text(text)
+        if rule not in defaults:
+            raise ValueError(f"there is no rule named {rule}")
+        kind = list if isinstance(defaults[rule], Sequence) else type(defaults[rule])
+        if not isinstance(value, kind):
+            raise ValueError(f"{rule} is {value!r}; expected a value of type {kind.__name__}")
+    tuned = json.loads(tuned_file.read_text()) | dict(changes)
+    tuned_file.write_text(json.dumps(tuned, indent=1, sort_keys=True) + "\n")
 
 
 def candidates(current: RuleValue, arch: int) -> list[RuleValue]:
-    if isinstance(current, tuple):
+    if isinstance(current, Sequence):
         return [tuple(sorted(set(current) ^ {arch}))]
     half = current // 2 if isinstance(current, int) else current / 2
     return [value for value in (half, 2 * current) if value]
 
 
 def _shown(value: RuleValue) -> str:
-    return str(value) if isinstance(value, tuple) else f"{value:g}"
+    return str(tuple(value)) if isinstance(value, Sequence) else f"{value:g}"
 
 
 def _probes(rule: str, small: bool) -> list[Probe]:
@@ -185,7 +187,7 @@ def _report(trials: Sequence[Trial], rules: Mapping[str, RuleValue]) -> str:
 
 
 def main() -> int:
-    from pytriton_ops.norm.rules import RULES
+    from pytriton_ops.norm.rules import RULES, TUNED_FILE
 
     rules = dataclasses.asdict(RULES)
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
@@ -194,17 +196,17 @@ def main() -> int:
         "--apply",
         type=Path,
         metavar="FILE",
-        help="write the proposals of an earlier sweep.json into the rules, and measure nothing",
+        help="write the proposals of an earlier sweep.json into tuned_rules.json, and measure nothing",
     )
     add_runner_options(parser)
     options = parser.parse_args()
     if options.apply:
         try:
             changes = json.loads(options.apply.read_text())["proposals"]
-            apply(changes)
-        except (OSError, KeyError, TypeError, ValueError) as error:
+            apply(changes, TUNED_FILE)
+        except (AttributeError, OSError, KeyError, TypeError, ValueError) as error:
             parser.error(f"{options.apply} cannot be applied: {error}")
-        print(f"Changed {len(changes)} rules in {RULES_FILE}. Update the reasons beside them.")
+        print(f"Changed {len(changes)} rules in {TUNED_FILE}.")
         return 0
 
     runner = runner_of(parser, options)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from bench.providers import Unavailable
 
-RuleValue = float | tuple[int, ...]  # a number, or the architectures on which something is used
+RuleValue = float | Sequence[int]  # a number, or the architectures on which something is used
 
 OUT_OF_TIME = "the run reached its time limit"
 _JOB_SECONDS = 1800  # past this, a job is taken to hang
@@ -121,14 +121,14 @@ class _Worker:
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._setting))
+        process = context.Process(target=_work, args=(theirs, self._setting))
         process.start()
         theirs.close()
         self._started = process, ours
         return self._started
 
 
-def _serve(connection: Connection, setting: Setting) -> None:
+def _work(connection: Connection, setting: Setting) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for the tables
     os.environ.update(setting.environment)
     if setting.simulator is not None:
@@ -146,8 +146,9 @@ def _attempt(job: Job) -> Outcome:
     from pytriton_ops.norm import rules
     from pytriton_ops.runtime.operator import forget_prepared_calls
 
+    current = rules.RULES
     try:
-        rules.RULES = replace(rules.Rules(), **job.rules)  # type: ignore[arg-type]
+        rules.RULES = replace(current, **job.rules)  # type: ignore[arg-type]
         forget_prepared_calls()
         module, _, name = job.function.partition(".")
         value = getattr(importlib.import_module(f"bench.measure.{module}"), name)(*job.arguments)
@@ -163,3 +164,5 @@ def _attempt(job: Job) -> Outcome:
         traceback.print_exc()
         first_line = str(error).strip().partition("\n")[0]
         return Outcome(reason=f"{type(error).__name__}: {first_line}", failed=True)
+    finally:
+        rules.RULES = current

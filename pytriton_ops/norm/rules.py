@@ -1,10 +1,15 @@
 """Every tunable number of the norm's launches, with its reason.
 
-`python -m bench.sweep` times other values on a GPU. docs/development/architecture.md explains the
-words team, chunk, piece, stage and strip.
+`python -m bench.sweep` times other values on a GPU, and its `--apply` writes those that pay into
+tuned_rules.json, which overrides the numbers here.
+
+docs/development/architecture.md explains the words team, chunk, piece, stage and strip.
 """
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -75,9 +80,10 @@ class Rules:
 
     # Rows that the forward reads only once are marked to leave L2 first. The backward's are not:
     # CUDA 13.0 compiles cp.async with such a hint to code that reads a register that nothing sets.
-    evict_first_on: tuple[int, ...] = ()
+    evict_first_on: Sequence[int] = ()
     # The forward and backward start while the kernel before them ends, and let the next do so too.
-    dependent_launch_on: tuple[int, ...] = ()
+    dependent_launch_on: Sequence[int] = ()
 
 
-RULES = Rules()
+TUNED_FILE = Path(__file__).with_name("tuned_rules.json")
+RULES = Rules(**json.loads(TUNED_FILE.read_text()))

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +20,7 @@ from bench.cases import Case
 from bench.publish import DOCS
 from bench.results import load
 from bench.workers import OUT_OF_TIME, Job, Outcome, Setting, run_jobs
-from pytriton_ops.norm.rules import RULES
+from pytriton_ops.norm import rules
 
 ROOT = DOCS.parent
 
@@ -132,29 +133,47 @@ def test_a_sweep_fails_if_all_was_refused_but_not_if_time_ran_out():
     assert sweep.has_failed([trial(6, None), late])
 
 
-def test_proposals_can_be_written_into_every_rule(tmp_path):
-    copy = tmp_path / "rules.py"
-    shutil.copy(sweep.RULES_FILE, copy)
-    doubled = {name: 2 * value for name, value in dataclasses.asdict(RULES).items()}
-    sweep.apply(doubled, copy)
-    assert dataclasses.asdict(runpy.run_path(str(copy))["RULES"]) == doubled
-    before = copy.read_text()
-    with pytest.raises(ValueError, match="no rule named stages"):
-        sweep.apply({"min_stages": 1, "stages": 2}, copy)
-    assert copy.read_text() == before
+@pytest.fixture
+def tuned_file(tmp_path):
+    """Beside a copy of the module that reads it."""
+    shutil.copy(rules.__file__, tmp_path)
+    return Path(shutil.copy(rules.TUNED_FILE, tmp_path))
 
 
-def test_the_sweep_turns_a_rule_on_or_off_for_this_architecture_alone(tmp_path):
+def rules_beside(tuned_file):
+    return dataclasses.asdict(runpy.run_path(str(tuned_file.with_name("rules.py")))["RULES"])
+
+
+def test_proposals_reach_every_rule_and_add_to_earlier_ones(tuned_file):
+    current = dataclasses.asdict(rules.RULES)
+    tried = {name: sweep.candidates(value, 90)[-1] for name, value in current.items()}
+    proposals = json.loads(json.dumps(tried))
+    for name, value in proposals.items():
+        sweep.apply({name: value}, tuned_file)
+    assert rules_beside(tuned_file) == proposals != current
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"stages": 2}, "no rule named stages"),
+        ({"max_stages": 2.5}, "max_stages is 2.5; expected a value of type int"),
+        ({"evict_first_on": 90}, "evict_first_on is 90; expected a value of type list"),
+    ],
+)
+def test_a_wrong_proposal_changes_nothing(tuned_file, wrong, message):
+    with pytest.raises(ValueError, match=message):
+        sweep.apply({"min_stages": 1} | wrong, tuned_file)
+    assert tuned_file.read_text() == rules.TUNED_FILE.read_text()
+
+
+def test_the_sweep_turns_a_rule_on_or_off_for_this_architecture_alone():
     assert sweep.candidates((90,), 100) == [(90, 100)]
-    assert sweep.candidates((90, 100), 90) == [(100,)]
-    copy = tmp_path / "rules.py"
-    shutil.copy(sweep.RULES_FILE, copy)
-    sweep.apply(json.loads('{"evict_first_on": [80, 100]}'), copy)
-    assert runpy.run_path(str(copy))["RULES"].evict_first_on == (80, 100)
+    assert sweep.candidates([90, 100], 90) == [(100,)]
 
 
 def test_the_sweep_names_only_rules_that_exist():
-    assert set(sweep._PROBES) <= set(dataclasses.asdict(RULES))
+    assert set(sweep._PROBES) <= set(dataclasses.asdict(rules.RULES))
 
 
 @pytest.fixture
