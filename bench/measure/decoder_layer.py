@@ -1,14 +1,16 @@
-"""What a decoder layer costs, with and without the swap."""
+"""A decoder layer of Qwen3, with each provider's kernels in it."""
 
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
+import transformers
+from transformers.models.qwen3 import modeling_qwen3
 
-import gpusim
-from bench.measure.counted import operator_traffic
+from bench.measure import step
 from bench.providers.pytorch import compile_arguments
 from pytriton_ops.integrations.transformers import patch
 
@@ -19,73 +21,62 @@ SIZES = {  # of Qwen3 0.6B
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-VARIANTS: dict[str, dict[str, Any] | None] = {
-    "unmodified": None,
-    "patch(model)": {},
-    'patch(model, backend="cuda")': {"backend": "cuda"},
-}
-_TIMED_STEPS, _SAMPLES = 20, 5
-
-Step = Callable[[], tuple[torch.Tensor, ...]]
+_REPLACED_BY_LIGER = ("apply_rotary_pos_emb", "Qwen3RMSNorm", "Qwen3MLP")  # in the modeling file
 
 
-def layer_step(variant: str, is_compiled: bool, tokens: int, sizes: dict[str, int]) -> Step:
-    """Forward and backward of one layer in bf16. It returns the output and every gradient."""
-    import transformers
+def table(tokens: int) -> Iterator[str]:
+    return step.table(f"A Qwen3 0.6B layer, {tokens} tokens", variants(tokens, SIZES))
 
+
+def variants(tokens: int, sizes: dict[str, int]) -> dict[str, step.Variant]:
+    def layer(*changes: Callable[[Any], object], is_compiled: bool = False) -> step.Variant:
+        return partial(_layer_step, changes, is_compiled, tokens, sizes)
+
+    return {
+        "stock": layer(),
+        "patch(model)": layer(patch),
+        "Liger's norms": layer(partial(_liger, rope=False, swiglu=False)),
+        "Liger's norms, RoPE and SwiGLU": layer(_liger),
+        "Liger's RoPE and SwiGLU, patch(model)": layer(partial(_liger, rms_norm=False), patch),
+        "stock, compiled": layer(is_compiled=True),
+        "patch(model), compiled": layer(patch, is_compiled=True),
+        'patch(model, backend="cuda"), compiled': layer(
+            partial(patch, backend="cuda"), is_compiled=True
+        ),
+    }
+
+
+def _liger(model: Any, **kernels: bool) -> None:
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+    apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False, **kernels)
+
+
+@contextmanager
+def _layer_step(
+    changes: Sequence[Callable[[Any], object]],
+    is_compiled: bool,
+    tokens: int,
+    sizes: dict[str, int],
+) -> Iterator[step.Step]:
     torch.manual_seed(0)
     config = transformers.Qwen3Config(num_hidden_layers=1, vocab_size=8, **sizes)
     model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).cuda().train()
-    if (options := VARIANTS[variant]) is not None:
-        patch(model, **options)
     x, dy = torch.randn(2, 1, tokens, config.hidden_size, dtype=torch.bfloat16).cuda().unbind()
     angles = model.rotary_emb(x, torch.arange(tokens, device="cuda")[None])
     layer = model.layers[0]
     leaves = [x.requires_grad_(), *layer.parameters()]
-    if is_compiled:
-        torch.compiler.reset()
-        layer = torch.compile(layer, **compile_arguments("default"))
 
-    def step() -> tuple[torch.Tensor, ...]:
+    def both_passes() -> tuple[torch.Tensor, ...]:
         y = layer(x, position_embeddings=angles)
         return y, *torch.autograd.grad(y, leaves, dy)
 
-    return step
-
-
-def count(step: Step) -> tuple[int, int]:
-    """Launches and bytes. Each of torch's own operators counts as one launch."""
-    step()  # the compiler runs operators of its own
-    with gpusim.record() as record, operator_traffic() as operators:
-        step()
-    moved = sum(launch.bytes_read + launch.bytes_written for launch in record.launches)
-    return len(record.launches) + len(operators), moved + sum(operators)
-
-
-def milliseconds(step: Step) -> float:
-    """Wall time, since in eager mode the host's share is part of what the swap changes."""
-    samples = []
-    for _ in range(1 + _SAMPLES):  # the first compiles
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(_TIMED_STEPS):
-            step()
-        torch.cuda.synchronize()
-        samples.append(1e3 * (time.perf_counter() - start) / _TIMED_STEPS)
-    return statistics.median(samples[1:])
-
-
-def _cell(step: Step) -> str:
-    if not gpusim.is_active():
-        return f"{milliseconds(step):.3f} ms"
-    launches, moved = count(step)
-    return f"{launches} launches, {moved / 1e6:.1f} MB"
-
-
-def table(tokens: int) -> Iterator[str]:
-    how = "counted" if gpusim.is_active() else "timed"
-    yield f"A Qwen3 0.6B layer, {tokens} tokens, {how} on {torch.cuda.get_device_name()}.\n"
-    yield "| Forward and backward | Eager | Compiled |\n|---|---|---|"
-    for variant in VARIANTS:
-        cells = [_cell(layer_step(variant, mode, tokens, SIZES)) for mode in (False, True)]
-        yield f"| {variant} | {' | '.join(cells)} |"
+    stock = {name: getattr(modeling_qwen3, name) for name in _REPLACED_BY_LIGER}
+    with mock.patch.multiple(modeling_qwen3, **stock):
+        for change in changes:
+            change(model)
+        if is_compiled:
+            torch.compiler.reset()
+            layer = torch.compile(layer, **compile_arguments("default"))
+        both_passes()  # the compiler, and a first call, run operators of their own
+        yield both_passes

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -169,14 +170,24 @@ def _eager_us(one_round: Callable[[list[Any]], None], buffers: int) -> float | N
     return reported(statistics.median(samples[1:]))  # the first filled the allocator's cache
 
 
-def _peak_bytes(implementation: Implementation, inputs: Inputs) -> dict[str, int]:
-    """Beyond what was allocated when the pass began; results count."""
+@cache
+def _trivial_leaf() -> Tensor:
+    return torch.ones(1, device="cuda", requires_grad=True)
+
+
+def start_peak() -> int:
+    """Starts the allocator's peak afresh, and returns the bytes that it holds now."""
     # What is freed meanwhile would hide as much, and autograd's thread frees its last work late.
-    trivial = torch.ones(1, device="cuda", requires_grad=True)
+    trivial = _trivial_leaf()
     torch.autograd.grad(trivial * 2, trivial, trivial.detach())
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    before_forward = torch.cuda.memory_allocated()
+    return torch.cuda.memory_allocated()
+
+
+def _peak_bytes(implementation: Implementation, inputs: Inputs) -> dict[str, int]:
+    """Beyond what was allocated when the pass began; results count."""
+    before_forward = start_peak()
     outputs = implementation.forward(inputs)
     in_forward = torch.cuda.max_memory_allocated()
     torch.cuda.reset_peak_memory_stats()
