@@ -1,9 +1,15 @@
-"""What is measured: operations, their shapes, and the least traffic that each needs."""
+"""What is measured: operations, their shapes, and the suites that run them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+# A worker imports this file before it installs the simulator, which must precede torch.
+if TYPE_CHECKING:
+    import torch
+
+    from pytriton_ops.operations.entry import Operation
 
 
 class Fp8(NamedTuple):
@@ -49,22 +55,30 @@ OPERATIONS = {
 }
 QUERY_HEADS, KEY_VALUE_HEADS = 32, 8
 TOPK = GROUPS = 8
+EPS = 1e-5
+AUX_COEFF, Z_COEFF, MTP_FACTOR = 1e-2, 1e-3, 0.1
 
-# Whole tensors that forward and backward must each read or write.
-_TENSOR_PASSES = {
-    "add": (4, 4),
-    "gated": (3, 5),
-    "gated-groups": (3, 5),
-    "router": (1, 2),
-    "balance": (1, 1),
+# Each one's entry in the table of operations, and the options that bear on its true results.
+_ENTRIES: dict[str, tuple[str, dict[str, Any]]] = {
+    **dict.fromkeys(("norm", "qk", "exact", "groups"), ("rms_norm", {"eps": EPS})),
+    "add": ("add_rms_norm", {"eps": EPS}),
+    "gated": ("gated_rms_norm", {"eps": EPS}),
+    "gated-groups": ("gated_rms_norm", {"eps": EPS, "gate_first": True}),
+    **{
+        name: (f"quantized_rms_norm, {fp8.scaling}", {"eps": EPS, "columnwise": fp8.copies == 2})
+        for name, fp8 in FP8.items()
+    },
+    "router": ("router_losses", {"topk": TOPK, "aux_coeff": AUX_COEFF, "z_coeff": Z_COEFF}),
+    "balance": ("fused_moe_aux_loss", {"topk": TOPK, "coeff": AUX_COEFF}),
+    "mtp": ("mtp_targets and mtp_loss", {"factor": MTP_FACTOR}),
+    "ce": ("cross_entropy", {}),
+    "linear-ce": ("linear_cross_entropy", {}),
 }
-_TENSOR_PASSES |= dict.fromkeys(CROSS_ENTROPIES, (1, 2))  # of the logits, in either form
-_LABEL_BYTES, _LOSS_MASK_BYTES = 8, 4
 
 
 @dataclass(frozen=True)
 class Case:
-    """`shape` is rows by hidden size, tokens by experts or words, or for MTP tokens by depth."""
+    """`shape` is rows by hidden size, or tokens by experts, by vocabulary or by MTP depth."""
 
     operation: str
     shape: tuple[int, int]
@@ -115,19 +129,27 @@ class Case:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def torch_dtype(self) -> "torch.dtype":
+        import torch
+
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.dtype]
+
+    def entry(self) -> "Operation":
+        """From the table of operations, with this size and these options."""
+        from pytriton_ops.operations import entry, table
+
+        name, options = _ENTRIES[self.operation]
+        if self.group_size:
+            options = options | {"group_size": self.group_size}
+        size = entry.Size(*self.shape, self.torch_dtype)
+        return replace(table.OPERATIONS[name], size=size, options=options)
+
     def floor_bytes(self, which: str) -> int:
         """What a pass must move, leaving out weights and statistics. The same for everyone."""
-        if which == "both":
-            return self.floor_bytes("forward") + self.floor_bytes("backward")
-        item = ITEM_BYTES[self.dtype]
-        if self.fp8:
-            return self.elements * (item + self.fp8.copies)
-        if self.operation == "mtp":
-            backward = self.elements * (item + 1)  # a loss or its gradient, and a mask
-            targets = self.rows * (_LABEL_BYTES + _LOSS_MASK_BYTES) + self.elements * _LABEL_BYTES
-            return backward + targets if which == "forward" else backward
-        forward, backward = _TENSOR_PASSES.get(self.operation, (2, 3))
-        return self.elements * item * (forward if which == "forward" else backward)
+        operation = self.entry()
+        floor = operation.floor(operation.size, **operation.options)
+        return sum(floor) if which == "both" else getattr(floor, which)
 
     def check(self) -> None:
         if self.operation == "qk" and self.rows % QUERY_HEADS:

@@ -6,4 +6,4 @@ Launches, traffic and peak memory are counted on the simulator. On a GPU the hea
 from bench.whole_step import main
 
 if __name__ == "__main__":
-    main("head", __doc__, simulated_tokens=2048)
+    main("head", __doc__, simulated_tokens=512)

@@ -196,7 +196,7 @@ def main() -> int:
         "--apply",
         type=Path,
         metavar="FILE",
-        help="write the proposals of an earlier sweep.json into tuned_rules.json, and measure nothing",
+        help="write the proposals of a sweep.json into tuned_rules.json, and measure nothing",
     )
     add_runner_options(parser)
     options = parser.parse_args()

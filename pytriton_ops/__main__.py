@@ -2,8 +2,8 @@
 
 import sys
 
-from pytriton_ops.self_check.operations import OPERATIONS
+from pytriton_ops.operations.table import OPERATIONS
 from pytriton_ops.self_check.report import report
 
 if __name__ == "__main__":
-    sys.exit(0 if report(OPERATIONS) else 1)
+    sys.exit(0 if report(OPERATIONS.values()) else 1)

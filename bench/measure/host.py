@@ -11,7 +11,7 @@ from torch import Tensor
 
 import gpusim
 from bench.cases import Case
-from bench.inputs import DTYPES, make_inputs
+from bench.inputs import make_inputs
 from bench.providers import PROVIDERS, Unavailable
 from bench.results import Figures
 
@@ -101,7 +101,7 @@ def measure_first_calls(provider: str, case: Case) -> Figures:
 
 
 def _activations(case: Case) -> tuple[Tensor, Tensor]:
-    x, dy = (torch.randn(case.shape, dtype=DTYPES[case.dtype], device="cuda") for _ in range(2))
+    x, dy = (torch.randn(case.shape, dtype=case.torch_dtype, device="cuda") for _ in range(2))
     return x.requires_grad_(), dy
 
 

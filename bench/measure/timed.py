@@ -109,7 +109,7 @@ def _checked(provider: str, case: Case) -> tuple[Implementation, list[Inputs]]:
     if implementation.synchronises:
         raise Unavailable("it waits for the device, so no CUDA graph can time it")
     implementation.check(case, inputs)
-    buffers = effort().buffers(min(map(case.floor_bytes, ("forward", "backward"))))
+    buffers = effort().buffers(min(filter(None, map(case.floor_bytes, ("forward", "backward")))))
     return implementation, [inputs, *(inputs.copy() for _ in range(buffers - 1))]
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.cases import Case
-from bench.inputs import DTYPES, EPS
+from bench.cases import EPS, Case
 from bench.providers import Unavailable
 from bench.providers.implementation import Implementation, after_add, require_real_gpu
 
@@ -79,7 +78,7 @@ class _Norm(torch.autograd.Function):
 def _graphs(case: Case) -> tuple[_Graph, _Graph]:
     import cudnn
 
-    dtype = DTYPES[case.dtype]
+    dtype = case.torch_dtype
     x = torch.empty(*case.shape, 1, 1, dtype=dtype, device="cuda")
     weight, rstd = x[:1], x.new_empty(case.rows, 1, 1, 1, dtype=torch.float32)
 

@@ -7,8 +7,7 @@ from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
 from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
 
-from bench.cases import Case
-from bench.inputs import EPS
+from bench.cases import EPS, Case
 from bench.providers.implementation import Implementation
 
 _OFFSET, _CASTING, _IN_PLACE = 0.0, "llama", False

@@ -4,8 +4,7 @@ from fla.modules.norm import fused_norm_gate, layernorm_gated
 from torch import Tensor
 
 import gpusim
-from bench.cases import Case
-from bench.inputs import EPS
+from bench.cases import EPS, Case
 from bench.providers.implementation import Implementation
 
 

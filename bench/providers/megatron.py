@@ -10,8 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from bench.cases import TOPK, Case
-from bench.inputs import AUX_COEFF, MTP_FACTOR, Z_COEFF
+from bench.cases import AUX_COEFF, MTP_FACTOR, TOPK, Z_COEFF, Case
 from bench.providers.implementation import Implementation, Outputs, with_output_layer
 from bench.providers.pytorch import compiled
 

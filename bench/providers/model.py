@@ -5,8 +5,7 @@ from torch import Tensor
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 
-from bench.cases import Case
-from bench.inputs import EPS
+from bench.cases import EPS, Case
 from bench.providers.implementation import Implementation
 from bench.providers.pytorch import compiled
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import pytriton_ops as ops
-from bench.cases import TOPK, Case, Fp8
-from bench.inputs import AUX_COEFF, EPS, MTP_FACTOR, Z_COEFF, Inputs
+from bench.cases import AUX_COEFF, EPS, MTP_FACTOR, TOPK, Z_COEFF, Case, Fp8
+from bench.inputs import Inputs
 from bench.providers import Unavailable
 from bench.providers.fp8 import Quantizing, delayed_state
 from bench.providers.implementation import Gradients, Implementation, Outputs

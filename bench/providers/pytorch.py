@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import gpusim
-from bench.cases import Case
-from bench.inputs import EPS
+from bench.cases import EPS, Case
 from bench.providers import Unavailable
 from bench.providers.implementation import (
     Implementation,

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from quack.rmsnorm import QuackRMSNorm, rmsnorm
 
-from bench.cases import Case
-from bench.inputs import EPS
+from bench.cases import EPS, Case
 from bench.providers.implementation import Implementation, require_real_gpu
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.cases import TOPK, Case
-from bench.inputs import AUX_COEFF, EPS, Z_COEFF
+from bench.cases import AUX_COEFF, EPS, TOPK, Z_COEFF, Case
 from bench.providers import Unavailable
 from bench.providers.fp8 import Quantizing, delayed_state
 from bench.providers.implementation import (

@@ -1,1 +1,1 @@
-"""What `python -m pytriton_ops` runs. A new operation adds one entry to `operations.py`."""
+"""What `python -m pytriton_ops` runs: every entry of `operations/table.py`, on every backend."""

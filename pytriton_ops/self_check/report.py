@@ -1,19 +1,21 @@
 """Checks every operation on every backend, and prints each line as soon as it is known."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
 
+from pytriton_ops.operations.entry import Operation
 from pytriton_ops.runtime.backends import BACKENDS, why_not
 from pytriton_ops.self_check import machine
-from pytriton_ops.self_check.comparison import Operation, Results, difference, inputs_of, run
+from pytriton_ops.self_check.comparison import Results, difference, inputs_of, run, true_results
+from pytriton_ops.self_check.transformer_engine import IN_TE
 
 _NAME_WIDTH = 22
 
 
-def report(operations: Sequence[Operation]) -> bool:
+def report(operations: Iterable[Operation]) -> bool:
     """Returns whether every result was right. What cannot run here is listed, and is no failure."""
     device = machine.default_device()
     for name, value in machine.describe(device).items():
@@ -49,22 +51,20 @@ def _check(
 ) -> list[bool]:
     print(operation.name, flush=True)
     inputs = inputs_of(operation)
-    references = {
-        "float64": run(operation.definition, inputs, torch.device("cpu"), in_float64=True)
-    }
-    if has_te and operation.transformer_engine:
+    references = {"float64": true_results(operation, inputs)}
+    if has_te and operation.name in IN_TE:
         try:
-            references["TE"] = run(operation.transformer_engine, inputs, device)
+            references["TE"] = run(IN_TE[operation.name], operation, inputs, device)
         except Exception as error:
             _print("  TE", f"cannot run this: {_describe(error)}")
 
     passed = []
     for backend in backends:
-        if reason := why_not(backend, device, operation.obstacle(device)):
+        if reason := why_not(backend, device, operation.why_unsupported(device)):
             _print(f"  {backend}", f"unavailable: {reason}")
             continue
         try:
-            found = run(partial(operation.ours, backend=backend), inputs, device)
+            found = run(partial(operation.function, backend=backend), operation, inputs, device)
             is_right, text = _judge(found, references)
         except Exception as error:  # whatever it is, the user came here to see it
             is_right, text = False, _describe(error)

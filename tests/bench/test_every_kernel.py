@@ -10,5 +10,5 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 
 def test_every_kernel_is_launched(backend):
     with record() as activity:
-        every_kernel.run(backend)
+        every_kernel.check(backend)
     assert set(activity.kernel_names) == {path.stem for path in KERNELS.glob("cuda/*/*.cu")}

@@ -58,7 +58,7 @@ def test_the_check_catches_a_backward_without_its_mean_term():
     inputs, (y, _, dweight) = results_of("cuda", SMALL)
     x, weight = (tensor.detach().float() for tensor in inputs.tensors)
     dx = inputs.output_grads[0] * weight * x.square().mean(-1, keepdim=True).rsqrt()
-    with pytest.raises(reference.WrongResult, match="dx is off"):
+    with pytest.raises(reference.WrongResult, match=r"x\.grad is off"):
         reference.check(SMALL, inputs, [y, dx.bfloat16(), dweight])
 
 

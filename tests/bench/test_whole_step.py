@@ -47,7 +47,9 @@ def test_a_fused_head_moves_less_and_never_holds_the_logits():
 @pytest.mark.simulator
 def test_every_head_is_measured():
     costs = run_in_process(head_costs, caching_allocator=True)
-    assert [name for name, cost in costs.items() if isinstance(cost, str) or not cost.launches] == []
+    assert [
+        name for name, cost in costs.items() if isinstance(cost, str) or not cost.launches
+    ] == []
 
 
 @pytest.mark.long

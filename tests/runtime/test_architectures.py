@@ -10,9 +10,9 @@ import torch
 import triton
 
 from pytriton_ops import rms_norm
+from pytriton_ops.operations.table import OPERATIONS
 from pytriton_ops.runtime.architectures import nearest_known, triton_target
 from pytriton_ops.runtime.launch import compile_variant
-from pytriton_ops.self_check.operations import OPERATIONS
 from pytriton_ops.self_check.report import report
 from tests.losses import steps
 from tests.losses.test_machine_code import kernels_of
@@ -51,7 +51,7 @@ def test_tritons_portable_ptx_assembles_for_a_later_gpu(monkeypatch, tmp_path):
 
 
 def kernels_of_checked_operations():
-    chosen = [each for each in OPERATIONS if each.name in ("rms_norm, many rows", "router_losses")]
+    chosen = OPERATIONS["rms_norm"], OPERATIONS["router_losses"]
     with record() as activity, warnings.catch_warnings():
         warnings.filterwarnings("error", "pytriton_ops")
         assert report(chosen)

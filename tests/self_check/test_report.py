@@ -5,18 +5,19 @@ import re
 import runpy
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-import pytriton_ops
-from pytriton_ops.self_check import comparison, operations
-from pytriton_ops.self_check.operations import OPERATIONS
+from pytriton_ops.operations import table
+from pytriton_ops.operations.table import OPERATIONS
+from pytriton_ops.self_check import comparison
+from pytriton_ops.self_check.transformer_engine import IN_TE
 from tests.support.device import record
 
-(FEW_ROWS,) = (each for each in OPERATIONS if each.name == "rms_norm, few rows")
-CPU = torch.device("cpu")
+FEW_ROWS = OPERATIONS["rms_norm, few rows"]
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def command(capsys, monkeypatch):
     """Gives the exit status and the output, for all operations or for some."""
 
     def run(*chosen):
-        monkeypatch.setattr(operations, "OPERATIONS", chosen or OPERATIONS)
+        monkeypatch.setattr(table, "OPERATIONS", dict(enumerate(chosen)) or OPERATIONS)
         with pytest.raises(SystemExit) as exit:
             runpy.run_module("pytriton_ops", run_name="__main__")
         return exit.value.code, capsys.readouterr().out
@@ -42,15 +43,12 @@ def test_every_kernel_of_both_backends_runs_and_passes(command):
     assert [s.stem for s in sources if activity.kernel_names.count(s.stem) < 2] == []
 
 
-def test_a_wrong_result_of_one_backend(command, monkeypatch):
-    right = pytriton_ops.rms_norm
-
+def test_a_wrong_result_of_one_backend(command):
     def planted(x, weight, eps, backend):
-        y = right(x, weight, eps, backend=backend)
+        y = FEW_ROWS.function(x, weight, eps, backend=backend)
         return torch.cat([y[:-1], 1.005 * y[-1:]]) if backend == "triton" else y
 
-    monkeypatch.setattr(pytriton_ops, "rms_norm", planted)
-    status, report = command(FEW_ROWS)
+    status, report = command(dataclasses.replace(FEW_ROWS, function=planted))
     assert status == 1 and "1 of 3 checks FAILED" in report
     assert re.search(r"triton +FAILED .* from float64 .*over the limit", report)
 
@@ -59,7 +57,7 @@ def test_an_error_is_shown_and_the_other_checks_still_run(command):
     def broken(**_):
         raise RuntimeError("an illegal address")
 
-    status, report = command(dataclasses.replace(FEW_ROWS, ours=broken), FEW_ROWS)
+    status, report = command(dataclasses.replace(FEW_ROWS, function=broken), FEW_ROWS)
     assert status == 1 and "3 of 6 checks FAILED" in report
     assert re.search("cuda +FAILED +RuntimeError: an illegal address", report)
 
@@ -70,18 +68,24 @@ def test_a_difference_from_te_fails(command, monkeypatch, factor, expected):
     for name in ("transformer_engine", "transformer_engine.pytorch"):
         monkeypatch.setitem(sys.modules, name, package)
 
-    def stand_in(x, weight):
-        return {"y": (factor * FEW_ROWS.definition(x.float(), weight.float())["y"]).half()}
+    def stand_in(x, weight, eps):
+        return (factor * FEW_ROWS.reference(x.float(), weight.float(), eps)).half()
 
-    status, report = command(dataclasses.replace(FEW_ROWS, transformer_engine=stand_in))
+    monkeypatch.setitem(IN_TE, FEW_ROWS.name, stand_in)
+    status, report = command(FEW_ROWS)
     assert status == expected and report.count("from TE") == 3
 
 
-@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
+def test_what_is_compared_with_te_is_in_the_table():
+    assert IN_TE.keys() <= OPERATIONS.keys()
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=list(OPERATIONS))
 def test_no_result_passes_as_zeros_or_nan(operation):
     inputs = comparison.inputs_of(operation)
-    expected = comparison.run(operation.definition, inputs, CPU, in_float64=True)
-    right = comparison.run(lambda **given: operation.ours("torch", **given), inputs, CPU)
+    expected = comparison.true_results(operation, inputs)
+    right = comparison.run(partial(operation.function, backend="torch"), operation, inputs, "cpu")
+    assert expected.keys() >= set(operation.outputs)
     assert right.keys() == expected.keys()
     for name, result in right.items():
         wrong = [torch.zeros_like(result)]

@@ -50,7 +50,7 @@ def transform(check, applies=is_trained, **fields):
 
 def adds_to_no_object(entry):
     """A TwoTensor runs each operator twice, so what is added to must be a TwoTensor too."""
-    return "Exact" not in entry.covers and "exact" not in entry.covers
+    return not entry.sums_exactly
 
 
 def has_number(entry):

@@ -7,8 +7,8 @@ from zlib import crc32
 import pytest
 
 from tests.support.processes import run_in_process
+from tests.system.composition.entries import ENTRIES
 from tests.system.composition.features import FEATURES, run
-from tests.system.composition.table import TABLE
 
 ENTRIES_PER_FEATURE = 3
 
@@ -17,7 +17,7 @@ def every_pair():
     return [
         (feature_name, entry_name)
         for feature_name, feature in FEATURES.items()
-        for entry_name, entry in TABLE.items()
+        for entry_name, entry in ENTRIES.items()
         if feature.applies(entry)
     ]
 
@@ -26,7 +26,7 @@ def sampled_pairs():
     """Each feature takes the entries that were taken least. Variants and CUDA graphs take one."""
     taken, pairs = Counter(), []
     for name, feature in FEATURES.items():
-        entries = [entry for entry in TABLE if feature.applies(TABLE[entry])]
+        entries = [entry for entry in ENTRIES if feature.applies(ENTRIES[entry])]
         entries.sort(key=lambda entry: (taken[entry], crc32(f"{name} {entry}".encode())))
         chosen = entries[: 1 if feature.is_variant or feature.needs_graphs else ENTRIES_PER_FEATURE]
         taken.update(chosen)
@@ -39,7 +39,7 @@ def having(pairs, *, needs_graphs):
 
 
 def check(feature, entry, backend):
-    run(FEATURES[feature], TABLE[entry], backend)
+    run(FEATURES[feature], ENTRIES[entry], backend)
 
 
 def check_in_one_process(chosen, backend, subtests):

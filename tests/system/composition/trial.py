@@ -1,4 +1,4 @@
-"""Training steps of one entry of the table, and what can be seen of them afterwards."""
+"""Training steps of one entry, and what can be seen of them afterwards."""
 
 import contextlib
 
@@ -29,7 +29,8 @@ class Trial(nn.Module):
         arguments = dict(zip(self.entry.inputs, tensors, strict=True))
         state = {name: getattr(self, name) for name in self.entry.state}
         results = self.entry.call(backend=self.backend, number=number, **arguments, **state)
-        return (results,) if isinstance(results, Tensor) else tuple(results)
+        results = (results,) if isinstance(results, Tensor) else results
+        return tuple(each for each in results if each is not None)
 
     def between_operators(self, first, *others):
         """As in a model, where a compiler or a checkpoint has something on either side."""
@@ -42,9 +43,11 @@ class Trial(nn.Module):
         return tuple(each + (each / 8).sin() if each.requires_grad else each for each in results)
 
     def inputs(self, seed=0):
-        generator, trained = torch.Generator().manual_seed(seed), self.entry.trained.split()
-        tensors = {name: make(generator) for name, make in self.entry.inputs.items()}
-        return [each.cuda().requires_grad_(name in trained) for name, each in tensors.items()]
+        tensors = self.entry.draw(seed)
+        return [
+            tensors[name].detach().cuda().requires_grad_(name in self.entry.trained)
+            for name in self.entry.inputs
+        ]
 
     def step(self, function, inputs, seed=0, backward=torch.autograd.backward):
         outputs = function(*inputs)
@@ -65,7 +68,7 @@ class Trial(nn.Module):
         return {
             f"gradient of {name}": unwrapped(torch.zeros_like(x) if x.grad is None else x.grad)
             for name, x in named
-            if name in self.entry.trained.split()
+            if name in self.entry.trained
         }
 
     def state(self):
