@@ -90,7 +90,7 @@ py::object CallCache::is_plain(PyObject* const* arguments, size_t count) {
 bool CallCache::append(std::string& key, Kind kind, PyObject* argument) const {
   if (kind == Kind::kOption || argument == Py_None) {
     append_option(key, argument);
-  } else if (kind == Kind::kNumber) {
+  } else if (kind == Kind::kNumber && is_plain_argument(kind, argument)) {  // or else a tensor
     key.push_back(PyObject_IsTrue(argument) ? 'n' : '0');
   } else if (kind == Kind::kTensorList) {
     for (const py::handle item : py::handle(argument)) {

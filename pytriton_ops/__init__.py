@@ -23,8 +23,13 @@ from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.replace import ReplacementReport, replace_rmsnorm
 from pytriton_ops.nn.rms_norm import RMSNorm
 from pytriton_ops.norm.exact.exact_sum import ExactSum
-from pytriton_ops.norm.functional import add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
-from pytriton_ops.norm.gated import gated_rms_norm
+from pytriton_ops.norm.functional import (
+    add_rms_norm,
+    gated_rms_norm,
+    rms_norm,
+    rms_norm_backward,
+    rms_norm_forward,
+)
 from pytriton_ops.norm.quantized.functional import QuantizedNorm, quantized_rms_norm
 from pytriton_ops.run.installation import install
 

@@ -1,19 +1,19 @@
 """The RMSNorm module, a drop-in for Transformer Engine's."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from pytriton_ops.nn import te_arguments
+from pytriton_ops.nn import stored_state, te_arguments
 from pytriton_ops.nn.main_grad import main_grad_of
 from pytriton_ops.nn.module_sum import exact_sum_of
 from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
-from pytriton_ops.norm.functional import check_settings, normalize
+from pytriton_ops.norm.call import check_settings, normalize
 from pytriton_ops.norm.problem import Options, Rounding, check_group_size
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import Backend
@@ -21,6 +21,18 @@ from pytriton_ops.runtime.checks import check_is_tensor
 from pytriton_ops.runtime.gradient_sink import GradientSink
 
 _EXTRA_STATE = "_extra_state"
+_NOT_ATTRIBUTES = "out_dtype", "residual_dtype", "sm_margin", "layout_independent"
+GATE_OPTIONS = "activation", "gate_first"
+
+
+class _Call(NamedTuple):
+    """The attributes as a call reads them. A Module's own lookups are slow."""
+
+    out_dtype_of: Callable[[Tensor, Tensor | None], torch.dtype]
+    eps: float
+    options: Options
+    returns_residual: bool
+    has_sink: bool
 
 
 class RMSNorm(nn.Module):
@@ -39,7 +51,6 @@ class RMSNorm(nn.Module):
         elementwise_affine: False gives a norm without a weight.
         group_size: The mean runs over each run of this many columns. See `rms_norm`.
         rounding: Where to round on the way, in order to match a model's own code. See `rms_norm`.
-        round_before_weight: Short for `rounding="before_weight"`, which is Llama's order.
         output_dtype: "te" (the autocast dtype, else the weight's), "input", "weight", "promoted"
             (that of input * weight) or "torch" (that of `torch.nn.RMSNorm`).
         returns_residual: Return (y, x), and add x's second gradient inside the backward kernel.
@@ -50,12 +61,11 @@ class RMSNorm(nn.Module):
     """
 
     weight: Any  # a Parameter, or None
-    # The attributes as the last call read them, until one changes. A Module's lookups are slow.
-    _last_call: tuple[Any, float, Options, bool] | None = None
-
-    # For modules that were pickled without these.
-    group_size: int | None = None
-    rounding: Rounding = "once"
+    _last_call: _Call | None = None  # until an attribute changes
+    # The options that are attributes of the same names.
+    _OPTIONS: ClassVar[tuple[str, ...]] = tuple(
+        name for name in Options._fields if name not in (*_NOT_ATTRIBUTES, *GATE_OPTIONS)
+    )
 
     def __init__(
         self,
@@ -72,7 +82,6 @@ class RMSNorm(nn.Module):
         elementwise_affine: bool = True,
         group_size: int | None = None,
         rounding: Rounding = "once",
-        round_before_weight: bool = False,
         output_dtype: str = "te",
         returns_residual: bool = False,
         extra_state: bool = True,
@@ -84,13 +93,11 @@ class RMSNorm(nn.Module):
         shape = te_arguments.read_shape(normalized_shape, hidden_size)
         dtype = te_arguments.read_dtype(dtype, params_dtype)
         device = te_arguments.default_device() if device is None else torch.device(device)
-        check_settings(
-            eps,
-            zero_centered_gamma=zero_centered_gamma,
-            round_before_weight=round_before_weight,
-            rounding=rounding,
-            backend=backend,
-        )
+        self.zero_centered_gamma = zero_centered_gamma
+        self.group_size = group_size
+        self.rounding = rounding
+        self.backend = backend
+        check_settings(eps, **{name: getattr(self, name) for name in RMSNorm._OPTIONS})
         check_group_size(group_size, math.prod(shape))
         if sequence_parallel not in (None, False, True):
             raise TypeError(
@@ -108,17 +115,12 @@ class RMSNorm(nn.Module):
         self.normalized_shape = shape
         self.eps = eps
         self.sequence_parallel = sequence_parallel
-        self.zero_centered_gamma = zero_centered_gamma
         self.elementwise_affine = elementwise_affine
-        self.group_size = group_size
-        self.rounding = rounding
-        self.round_before_weight = round_before_weight
         self.output_dtype = output_dtype
         self.returns_residual = returns_residual
         self.extra_state = extra_state
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.exact_weight_grad = exact_weight_grad
-        self.backend = backend
         self._sm_margins = te_arguments.read_sm_margins(sm_margin)
         self._init_is_deferred = device.type == "meta"
         weight = self._new_weight(dtype, device) if elementwise_affine else None
@@ -126,41 +128,38 @@ class RMSNorm(nn.Module):
 
     def forward(self, input: Tensor) -> Any:
         """y, or (y, input) with `returns_residual`."""
-        if not isinstance(input, Tensor):
-            check_is_tensor("input", input)
+        return self._normalize(input, None)
+
+    def _normalize(self, x: Tensor, gate: Tensor | None) -> Any:
+        if not isinstance(x, Tensor):
+            check_is_tensor("input", x)
         # Module.__getattr__ is slow, but a parametrised weight is found only there.
         weight: Tensor | None = self._parameters.get("weight")
+        run: Callable[..., Any] = normalize
         if weight is None and (weight := self.weight) is None:
-            return self._without_weight(input)
-        if not is_dynamo_compiling() and (last_call := self._last_call):
-            out_dtype_of, eps, options, returns_residual = last_call
-            if out_dtype_of(input, weight) is options.out_dtype:
-                return normalize(input, None, weight, None, eps, options, returns_residual)
-        if self._init_is_deferred and weight.is_meta and not input.is_meta:
-            weight = self._materialize(input.device)
-        return self._normalize(input, weight)
+            run = self._normalize_without_weight
+        call = None if is_dynamo_compiling() else self._last_call
+        if call is None or call.out_dtype_of(x, weight) is not call.options.out_dtype:
+            if self._init_is_deferred and weight is not None and weight.is_meta and not x.is_meta:
+                weight = self._materialize(x.device)
+            call = self._read_attributes(x, weight)
+        _, eps, options, returns_residual, has_sink = call
+        sink = self._gradient_sink(weight) if has_sink else None
+        return run(x, None, gate, weight, sink, eps, options, returns_residual and gate is None)
 
-    def _normalize(self, x: Tensor, weight: Tensor | None) -> Any:
+    def _read_attributes(self, x: Tensor, weight: Tensor | None) -> _Call:
         out_dtype_of = OUTPUT_DTYPES[self.output_dtype]
-        options = self._options(out_dtype_of(x, weight))
-        sink = None
-        if self.exact_weight_grad or self.fuse_wgrad_accumulation:
-            sink = self._gradient_sink(weight)
-        elif not torch.compiler.is_compiling() and not self._init_is_deferred:
-            self.__dict__["_last_call"] = out_dtype_of, self.eps, options, self.returns_residual
-        return normalize(x, None, weight, sink, self.eps, options, self.returns_residual)
-
-    def _options(self, out_dtype: torch.dtype) -> Options:
-        return Options(
-            zero_centered_gamma=self.zero_centered_gamma,
-            round_before_weight=self.round_before_weight,
-            out_dtype=out_dtype,
+        options = Options(
+            out_dtype=out_dtype_of(x, weight),
             # The forward's blocks are short-lived, so they hold no SM back from communication.
             sm_margin=self._sm_margins["backward"],
-            backend=self.backend,
-            rounding=self.rounding,
-            group_size=self.group_size,
+            **{name: getattr(self, name) for name in self._OPTIONS},
         )
+        has_sink = self.exact_weight_grad or self.fuse_wgrad_accumulation
+        call = _Call(out_dtype_of, self.eps, options, self.returns_residual, has_sink)
+        if not torch.compiler.is_compiling() and not self._init_is_deferred:
+            self.__dict__["_last_call"] = call
+        return call
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.__dict__.pop("_last_call", None)
@@ -181,21 +180,24 @@ class RMSNorm(nn.Module):
             return None
         return exact_sum_of(self) if self.exact_weight_grad else main_grad_of(weight)
 
-    def _check_ends_in_normalized_shape(self, x: Tensor) -> None:
+    def _normalize_without_weight(
+        self, x: Tensor, residual: None, gate: Tensor | None, *rest: Any
+    ) -> Any:
         shape = self.normalized_shape
         if x.shape[x.dim() - len(shape) :] != shape:
             raise ValueError(
                 f"input has shape {tuple(x.shape)}; expected it to end in normalized_shape, {shape}"
             )
-
-    def _without_weight(self, x: Tensor) -> Any:
-        self._check_ends_in_normalized_shape(x)
-        shape = self.normalized_shape
         if len(shape) <= 1:  # replace_rmsnorm leaves it empty for a norm that took any width
-            return self._normalize(x, None)
+            return normalize(x, residual, gate, *rest)
         # With no weight to give the shape, the functions take the mean over one dimension.
-        results = self._normalize(x.flatten(-len(shape)), None)
-        if self.returns_residual:
+        if gate is not None:
+            check_is_tensor("gate", gate)
+            if gate.shape != x.shape:
+                raise ValueError(f"gate has shape {tuple(gate.shape)}; expected {tuple(x.shape)}")
+            gate = gate.flatten(-len(shape))
+        results = normalize(x.flatten(-len(shape)), residual, gate, *rest)
+        if isinstance(results, tuple):
             return tuple(result.unflatten(-1, shape) for result in results)
         return results.unflatten(-1, shape)
 
@@ -232,16 +234,12 @@ class RMSNorm(nn.Module):
 
     def extra_repr(self) -> str:
         usual = {
-            "zero_centered_gamma": False,
+            **{name: Options._field_defaults[name] for name in RMSNorm._OPTIONS},
             "elementwise_affine": True,
-            "group_size": None,
-            "rounding": "once",
-            "round_before_weight": False,
             "output_dtype": "te",
             "returns_residual": False,
             "fuse_wgrad_accumulation": False,
             "exact_weight_grad": False,
-            "backend": None,
         }
         changed = [name for name, value in usual.items() if getattr(self, name) != value]
         settings = [f"{name}={getattr(self, name)!r}" for name in ["eps", *changed]]
@@ -289,7 +287,7 @@ class RMSNorm(nn.Module):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(stored_state.migrated(state, self._OPTIONS))
         self._flag_weight(self.__dict__.pop("_weight_flag", None))
         exact_sum_of(self, moves=False)
 

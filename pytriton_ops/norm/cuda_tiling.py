@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from pytriton_ops.norm.layout import RowLayout, alignment, narrowest_access
+from pytriton_ops.norm.layout import narrowest_access
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.rules import Rules
 from pytriton_ops.norm.tiling import Tiled, groups_in_band, ring_stages, strips_of
@@ -12,6 +12,7 @@ from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, Like, TensorInfo
+from pytriton_ops.runtime.rows import RowLayout, alignment
 
 _WARP = 32
 _MAX_THREADS = 512  # leaves each thread 128 registers
@@ -78,7 +79,6 @@ def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: R
         "has_residual": problem.residual is not None,
         "residual_alignment": layout.alignment(problem.residual),
         "stores_sum": problem.stores_sum,
-        "has_eps_tensor": problem.eps_tensor is not None,
     }
     kernel = Kernel("norm/rms_norm_forward", threads, constants)
     return Tiled(kernel, teams * team_rows, reads_once=row["slabs"] == 1)

@@ -1,25 +1,15 @@
 """The public RMSNorm functions."""
 
-import math
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from pytriton_ops.norm import operators, subclasses
-from pytriton_ops.norm.autograd import RMSNormFunction, stores_sum
-from pytriton_ops.norm.problem import Options, Rounding, Wanted, check_eps, check_options
-from pytriton_ops.runtime import torch_private, watchers
+from pytriton_ops.norm import operators
+from pytriton_ops.norm.call import normalize
+from pytriton_ops.norm.problem import Activation, Options, Rounding, Wanted
 from pytriton_ops.runtime.backends import Backend
-from pytriton_ops.runtime.checks import check_is_tensor, check_number
-from pytriton_ops.runtime.gradient_sink import GradientSink, Into, buffer_of, check_into
-from pytriton_ops.runtime.live_tensors import pin_address
-from pytriton_ops.runtime.symbolic import is_symbolic
-
-_apply_directly = torch_private.direct_apply(RMSNormFunction)
-_is_plain, _run = operators.forward.is_plain, operators.forward.run
+from pytriton_ops.runtime.checks import check_is_tensor
+from pytriton_ops.runtime.floats import checked_float
+from pytriton_ops.runtime.gradient_sink import GradientSink, buffer_of, check_into
 
 
 def rms_norm(
@@ -30,7 +20,6 @@ def rms_norm(
     zero_centered_gamma: bool = False,
     group_size: int | None = None,
     rounding: Rounding = "once",
-    round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     weight_grad_into: Tensor | GradientSink | None = None,
     sm_margin: int = 0,
@@ -48,7 +37,6 @@ def rms_norm(
         rounding: Where to round on the way, in order to match a model's own code. "before_weight"
             rounds x * rstd to x's dtype, as Llama does, and "to_weight_dtype" to the weight's, as
             T5 does. "rstd" rounds rstd too to x's dtype, as DeepSeek V4 does.
-        round_before_weight: Short for `rounding="before_weight"`.
         out_dtype: By default that of x. Autocast does not change it.
         weight_grad_into: An fp32 buffer or an `ExactSum`. Backward adds the weight's gradient to
             it, in place of `weight.grad`.
@@ -57,14 +45,13 @@ def rms_norm(
     """
     options = Options(
         zero_centered_gamma=zero_centered_gamma,
-        round_before_weight=round_before_weight,
         out_dtype=out_dtype,
         sm_margin=sm_margin,
         backend=backend,
         rounding=rounding,
         group_size=group_size,
     )
-    return normalize(x, None, weight, weight_grad_into, eps, options, False)
+    return normalize(x, None, None, weight, weight_grad_into, eps, options, False)
 
 
 def add_rms_norm(
@@ -77,7 +64,6 @@ def add_rms_norm(
     zero_centered_gamma: bool = False,
     group_size: int | None = None,
     rounding: Rounding = "once",
-    round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     weight_grad_into: Tensor | GradientSink | None = None,
     sm_margin: int = 0,
@@ -95,7 +81,6 @@ def add_rms_norm(
     """
     options = Options(
         zero_centered_gamma=zero_centered_gamma,
-        round_before_weight=round_before_weight,
         out_dtype=out_dtype,
         residual_dtype=residual_dtype,
         sm_margin=sm_margin,
@@ -103,7 +88,49 @@ def add_rms_norm(
         rounding=rounding,
         group_size=group_size,
     )
-    return normalize(x, residual, weight, weight_grad_into, eps, options, True)
+    return normalize(x, residual, None, weight, weight_grad_into, eps, options, True)
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+    zero_centered_gamma: bool = False,
+    rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None,
+    weight_grad_into: Tensor | GradientSink | None = None,
+    sm_margin: int = 0,
+    backend: Backend | None = None,
+) -> Tensor:
+    """y = rms_norm(x) * activation(gate), computed in fp32 and rounded once.
+
+    Only x, the gate, the weight and rstd are saved for the backward pass.
+
+    Args:
+        gate: It has x's shape, and any dtype and strides. With None this is `rms_norm`.
+        activation: "silu" or "sigmoid".
+        gate_first: Compute rms_norm(x * activation(gate)), as Mamba2 does.
+        rounding: As for `rms_norm`. "before_weight_and_gate" is "before_weight", and also rounds
+            the product with the weight to the dtype that torch would give it, as Qwen3.5 does.
+
+    The other arguments are those of `rms_norm`.
+    """
+    options = Options(
+        zero_centered_gamma=zero_centered_gamma,
+        out_dtype=out_dtype,
+        sm_margin=sm_margin,
+        backend=backend,
+        rounding=rounding,
+        group_size=group_size,
+        activation=activation,
+        gate_first=gate_first,
+    )
+    return normalize(x, None, gate, weight, weight_grad_into, eps, options, False)
 
 
 @torch.no_grad()
@@ -115,7 +142,6 @@ def rms_norm_forward(
     zero_centered_gamma: bool = False,
     group_size: int | None = None,
     rounding: Rounding = "once",
-    round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     sm_margin: int = 0,
     backend: Backend | None = None,
@@ -123,15 +149,14 @@ def rms_norm_forward(
     """Returns (y, rstd) outside autograd, where rstd = 1 / sqrt(mean(x²) + eps) for each row."""
     options = Options(
         zero_centered_gamma=zero_centered_gamma,
-        round_before_weight=round_before_weight,
         out_dtype=out_dtype,
         sm_margin=sm_margin,
         backend=backend,
         rounding=rounding,
         group_size=group_size,
     )
-    eps, eps_tensor = checked_eps(eps, x)
-    return operators.forward(x, None, weight, None, eps, options, eps_tensor)[:2]
+    number = checked_float("eps", eps, x, 0)
+    return operators.forward(x, None, None, weight, None, number, options)[:2]
 
 
 @torch.no_grad()
@@ -145,7 +170,6 @@ def rms_norm_backward(
     zero_centered_gamma: bool = False,
     group_size: int | None = None,
     rounding: Rounding = "once",
-    round_before_weight: bool = False,
     weight_grad_into: Tensor | GradientSink | None = None,
     sm_margin: int = 0,
     backend: Backend | None = None,
@@ -161,7 +185,6 @@ def rms_norm_backward(
     """
     options = Options(
         zero_centered_gamma=zero_centered_gamma,
-        round_before_weight=round_before_weight,
         sm_margin=sm_margin,
         backend=backend,
         rounding=rounding,
@@ -169,108 +192,8 @@ def rms_norm_backward(
     )
     check_is_tensor("x", x)
     wanted = Wanted(x.dtype, None, weight is not None)
-    if weight_grad_into is None:
-        dx, _, dweight = operators.backward(dy, x, rstd, weight, add, wanted, 0.0, options)
-        return dx, None if weight is None else dweight
-    check_into(weight_grad_into, weight)
+    if weight_grad_into is not None:
+        check_into(weight_grad_into, weight)
     buffer = buffer_of(weight_grad_into)
-    return operators.backward_into(dy, x, rstd, weight, add, buffer, wanted, 0.0, options)[0], None
-
-
-def check_settings(eps: float, **options: Any) -> None:
-    """For a module's constructor, which should refuse what its first call would."""
-    check_eps(eps)
-    record = Options(**options)
-    operators.forward.signature.named("options").check(record)
-    check_options(record)
-
-
-def normalize(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    into: Into,
-    eps: float,
-    options: Options,
-    returns_sum: bool,
-) -> Any:
-    """`add_rms_norm` if `returns_sum`, and otherwise `rms_norm`."""
-    if (
-        is_dynamo_compiling()
-        or not _is_plain(x, residual, weight, None, eps, options, None)
-        or not 0 <= eps < math.inf
-    ):
-        return _normalize_watched(x, residual, weight, into, eps, options, returns_sum)
-    if into is not None:
-        options = options_for(into, weight, options)
-    # A function mode may want to see `apply` itself, as torchtitan's checker of shardings does.
-    apply = RMSNormFunction.apply if torch_private.has_function_mode() else _apply_directly
-    return apply(x, residual, weight, (_run, into, eps, options, returns_sum))
-
-
-def _normalize_watched(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    into: Into,
-    eps: float,
-    options: Options,
-    returns_sum: bool,
-) -> Any:
-    """The runtime's policy, with rules for sharded and ragged tensors, and for gradient sinks."""
-    check_is_tensor("x", x)
-    obstacle = watchers.transform_obstacle() or subclasses.obstacle(x, weight, options.group_size)
-    if not obstacle and (rule := subclasses.rule_for(x, residual, weight)):
-        return rule(
-            partial(normalize, eps=eps, options=options, returns_sum=returns_sum),
-            subclasses.Inputs(x, residual, weight, into, options.group_size, "residual"),
-        )
-
-    number, eps_tensor = checked_eps(eps, x)
-    arguments = x, residual, weight, None, number, options, eps_tensor
-    if obstacle:
-        refuse_into(into, obstacle)
-        y, _, summed = operators.forward.in_plain_operators(arguments, obstacle)
-    else:
-        operators.forward.signature.check_types(arguments)
-        if into is not None:
-            options = options_for(into, weight, options)
-        if not watchers.is_tracing():
-            settings = operators.forward, into, number, options, returns_sum
-            return RMSNormFunction.apply(x, residual, weight, settings)
-        buffer = pinned_buffer_of(into, weight)
-        y, _, summed = operators.forward(x, residual, weight, buffer, number, options, eps_tensor)
-    return (y, summed if stores_sum(x, residual, options) else x) if returns_sum else y
-
-
-def checked_eps(eps: float, x: Tensor) -> tuple[float, Tensor | None]:
-    check_number("eps", eps)
-    if is_symbolic(eps):
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        tensor = torch.ones((), dtype=dtype, device=x.device) * eps
-        # An error would have to wait for the device.
-        return 0.0, tensor.where((tensor >= 0) & (tensor < math.inf), math.nan)
-    check_eps(eps)
-    return float(eps), None
-
-
-def options_for(into: Into, weight: Tensor | None, options: Options) -> Options:
-    check_into(into, weight)
-    if isinstance(into, GradientSink) and into.layout_independent:
-        return options._replace(layout_independent=True)
-    return options
-
-
-def refuse_into(into: Into, obstacle: str) -> None:
-    if into is not None:
-        raise RuntimeError(
-            f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
-        )
-
-
-def pinned_buffer_of(into: Into, weight: Tensor | None) -> Tensor | None:
-    """For a traced forward. Its backward tells by the weight whether a pass wants this gradient."""
-    if (buffer := buffer_of(into)) is not None:
-        pin_address(buffer)
-        pin_address(weight)
-    return buffer
+    dx, _, dweight = operators.backward(dy, x, None, rstd, weight, add, buffer, wanted, options)
+    return dx, dweight if weight is not None and buffer is None else None

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 import torch
 
 from pytriton_ops.norm import rules
-from pytriton_ops.norm.layout import RowLayout, alignment, needing_copies
+from pytriton_ops.norm.layout import needing_copies
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem, Options
 from pytriton_ops.norm.tiling import Tiled
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.kernel import Constant, Multiple, aligned
 from pytriton_ops.runtime.plan import Kernel, Plan
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo
+from pytriton_ops.runtime.rows import RowLayout, alignment
 
 _FLAGS = [name for name, hint in Options.__annotations__.items() if hint is bool]
 
@@ -48,13 +49,13 @@ def with_options(tiled: Tiled, problem: NormProblem, layout: RowLayout, device: 
 
 
 def _gate_constants(problem: NormProblem, layout: RowLayout) -> dict[str, Constant]:
-    gate, gating = problem.gate, problem.gating
+    gate = problem.gate
     return {
         "gate": gate.dtype if gate else torch.float32,
         "gate_alignment": layout.alignment(gate),
-        "gates_first": bool(problem.gates_first),
+        "gates_first": problem.gates_first,
         "gates_last": problem.gates_last,
-        "silu": gating is not None and gating.activation == "silu",
+        "silu": gate is not None and problem.options.activation == "silu",
         # The hardware's own exponential and reciprocal err far less than 16-bit inputs are rounded.
         "precise_gate": gate is not None and torch.float32 in (gate.dtype, problem.x.dtype),
     }

@@ -1,34 +1,58 @@
-"""The norm's two halves. The gated forms take a gate where the others take a second summand."""
-
-from typing import Any
+"""The norm's two halves, and the registered operators that lead to each."""
 
 from pytriton_ops.norm import plan, torch_backend
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem
 from pytriton_ops.runtime.delivery import Delivery
 from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL
 from pytriton_ops.runtime.operator import Operator
+from pytriton_ops.runtime.schema import Entry, Retired
 
-_FORWARD: dict[str, Any] = {"results": 3, "plan": plan.forward, "plain": torch_backend.forward}
-_BACKWARD: dict[str, Any] = {"results": 3, "plan": plan.backward, "plain": torch_backend.backward}
+ROUND_BEFORE_WEIGHT = Retired("bool", False, lambda _: {"rounding": "before_weight"})
 
+_OPTIONS = """zero_centered_gamma round_before_weight out_dtype residual_dtype sm_margin backend
+    layout_independent rounding group_size"""
+_GATED_OPTIONS = f"activation gate_first {_OPTIONS}"
+_WANTED = "dx_dtype second_dx_dtype dweight eps"
+_GATING = "gate", "activation", "gate_first"
+_INTO = "weight_grad_into"
 
-def _backward(name: str, without: list[str]) -> Delivery:
-    ordinary = Operator(name, BackwardProblem, without=[*without, "weight_grad_into"], **_BACKWARD)
-    into = Operator(
-        f"{name}_into",
-        BackwardProblem,
-        without=without,
-        mutates={"weight_grad_into": "Tensor(a!)"},
+forward = Operator(
+    ForwardProblem,
+    Entry("rms_norm_forward", f"x residual weight {_INTO} eps {_OPTIONS} eps_tensor", _GATING),
+    Entry(
+        "gated_rms_norm_forward",
+        f"x gate weight {_INTO} eps {_GATED_OPTIONS} eps_tensor",
+        without=["residual"],
+    ),
+    results=3,
+    plan=plan.forward,
+    plain=torch_backend.forward,
+    retired={"round_before_weight": ROUND_BEFORE_WEIGHT},
+)
+backward = Operator(
+    BackwardProblem,
+    Entry("rms_norm_backward", f"dy x rstd weight add {_WANTED} {_OPTIONS}", [*_GATING, _INTO]),
+    Entry(
+        "rms_norm_backward_into",
+        f"dy x rstd weight add {_INTO} {_WANTED} {_OPTIONS}",
+        without=_GATING,
         tags=[RUNS_ON_EVERY_CALL],
-        **_BACKWARD,
-    )
-    return Delivery(ordinary, into, "dweight")
-
-
-forward = Operator("rms_norm_forward", ForwardProblem, without=["gate", "gating"], **_FORWARD)
-backward_to_sink = _backward("rms_norm_backward", without=["gate", "gating"])
-backward, backward_into = backward_to_sink.ordinary, backward_to_sink.into
-
-gated_forward = Operator("gated_rms_norm_forward", ForwardProblem, without=["residual"], **_FORWARD)
-gated_backward_to_sink = _backward("gated_rms_norm_backward", without=["add"])
-gated_backward = gated_backward_to_sink.ordinary
+    ),
+    Entry(
+        "gated_rms_norm_backward",
+        f"dy x gate rstd weight {_WANTED} {_GATED_OPTIONS}",
+        without=["add", _INTO],
+    ),
+    Entry(
+        "gated_rms_norm_backward_into",
+        f"dy x gate rstd weight {_INTO} {_WANTED} {_GATED_OPTIONS}",
+        without=["add"],
+        tags=[RUNS_ON_EVERY_CALL],
+    ),
+    results=3,
+    plan=plan.backward,
+    plain=torch_backend.backward,
+    mutates={_INTO: "Tensor(a!)"},
+    retired={"round_before_weight": ROUND_BEFORE_WEIGHT, "eps": Retired("float", 0.0)},
+)
+backward_to_sink = Delivery(backward, "dweight")

@@ -15,7 +15,7 @@ from pytriton_ops.norm.launching import (
     weight_argument,
     with_options,
 )
-from pytriton_ops.norm.layout import RowLayout
+from pytriton_ops.norm.layout import layout_of
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem
 from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, Tiling
 from pytriton_ops.runtime.device import Device
@@ -34,7 +34,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> _Results:
     problem = readable(problem, plan, "x", "residual", "gate")
     y, rstd, summed = results = [plan.new(like) for like in problem.results()]
     if problem.rows:
-        layout = RowLayout.of(problem, [problem.x, problem.residual, problem.gate])
+        layout = layout_of(problem, [problem.x, problem.residual, problem.gate])
         tiled = TILINGS[plan.language].forward(problem, layout, plan.device, rules.RULES)
         plan.launch(
             with_options(tiled, problem, layout, plan.device),
@@ -45,7 +45,6 @@ def forward(problem: ForwardProblem, plan: Plan) -> _Results:
             weight=weight_argument(problem),
             rstd_out=rstd,
             eps=problem.eps,
-            eps_tensor=problem.eps_tensor,
         )
     return results
 
@@ -65,7 +64,7 @@ def backward(problem: BackwardProblem, plan: Plan) -> _Results:
 
 def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> None:
     tiling, device = TILINGS[plan.language], plan.device
-    layout = RowLayout.of(problem, [problem.dy, problem.x, problem.add, problem.gate])
+    layout = layout_of(problem, [problem.dy, problem.x, problem.add, problem.gate])
     dx, second_dx, returned = results
     dweight = problem.weight_grad_into or aligned(returned, WIDEST_ACCESS)
 
@@ -108,7 +107,7 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
 def _plan_exact_sum(problem: BackwardProblem, plan: Plan) -> None:
     """The grid is strips of columns by shares of the rows. No choice here can change the sum."""
     if problem.rows and (state := problem.weight_grad_into):
-        layout = RowLayout.of(problem, [problem.dy, problem.x, problem.gate])
+        layout = layout_of(problem, [problem.dy, problem.x, problem.gate])
         tiled = TILINGS[plan.language].exact(problem, layout, rules.RULES)
         kernel = with_options(tiled, problem, layout, plan.device)
         plan.launch(

@@ -2,14 +2,14 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 
 from pytriton_ops.norm.exact.digits import PLANES
 from pytriton_ops.runtime.backends import Backend
-from pytriton_ops.runtime.checks import FLOATS, check_dtype, check_info, check_integer, check_number
+from pytriton_ops.runtime.checks import FLOATS, check_dtype, check_info, check_integer
 from pytriton_ops.runtime.gradient_sink import check_gradient_buffer
 from pytriton_ops.runtime.problem import (
     Like,
@@ -28,10 +28,12 @@ Activation = Literal["silu", "sigmoid"]
 
 
 class Options(NamedTuple):
-    """Each is an argument of the operators, and each flag is a constant of the kernels."""
+    """Each is an argument of the operators, and each flag is a constant of the kernels.
+
+    A new one goes last, with a default that gives the results of programs stored without it.
+    """
 
     zero_centered_gamma: bool = False
-    round_before_weight: bool = False
     out_dtype: torch.dtype | None = None
     residual_dtype: torch.dtype | None = None
     sm_margin: int = 0
@@ -39,13 +41,8 @@ class Options(NamedTuple):
     layout_independent: bool = False  # rstd must not depend on strides or alignment
     rounding: Rounding = "once"
     group_size: int | None = None
-
-
-class Gating(NamedTuple):
-    """The options that only a gated norm has."""
-
-    activation: Activation
-    gate_first: bool
+    activation: Activation = "silu"  # this and the next mean nothing without a gate
+    gate_first: bool = False
 
 
 class Wanted(NamedTuple):
@@ -56,11 +53,6 @@ class Wanted(NamedTuple):
     dweight: bool
 
 
-# A field that is None unless it is given. A plain default would be the gated operators' too.
-def _absent() -> None:
-    return None
-
-
 class NormProblem(Problem):
     """A row is what one mean runs over. Each token has `groups` rows, which span the weight."""
 
@@ -68,7 +60,6 @@ class NormProblem(Problem):
     weight: TensorInfo | None
     options: Options
     gate: TensorInfo | None
-    gating: Gating | None
 
     @property
     def device(self) -> torch.device:
@@ -112,19 +103,18 @@ class NormProblem(Problem):
 
     @property
     def gates_first(self) -> bool:
-        return self.gating is not None and self.gating.gate_first
+        return self.gate is not None and bool(self.options.gate_first)
 
     @property
     def gates_last(self) -> bool:
-        return self.gating is not None and not self.gating.gate_first
+        return self.gate is not None and not self.options.gate_first
 
     @property
     def rounded_dtype(self) -> torch.dtype | None:
         """The dtype to which xhat = x * rstd is rounded before the weight meets it, if any."""
         if self.options.rounding == "to_weight_dtype":
             return self.weight.dtype if self.weight and self.weight.dtype.itemsize == 2 else None
-        is_rounded = self.options.round_before_weight or self.options.rounding != "once"
-        return self.normalized_dtype if is_rounded else None
+        return None if self.options.rounding == "once" else self.normalized_dtype
 
     @property
     def rounds_before_gate(self) -> bool:
@@ -152,7 +142,7 @@ class NormProblem(Problem):
 
     def check(self) -> None:
         x, weight, options = self.x, self.weight, self.options
-        check_options(options)
+        check_integer("sm_margin", options.sm_margin, 0)
         check_dtype("out_dtype is", options.out_dtype or torch.float32)
         check_dtype("residual_dtype is", options.residual_dtype or torch.float32)
         check_info(x, FLOATS)
@@ -181,13 +171,11 @@ class ForwardProblem(NormProblem):
 
     x: TensorInfo
     residual: TensorInfo | None
-    gate: TensorInfo | None = field(default_factory=_absent, kw_only=True)
+    gate: TensorInfo | None
     weight: TensorInfo | None
     weight_grad_into: TensorInfo | None  # only handed on to the registered operator's derivative
     eps: Number
-    gating: Gating | None = field(default_factory=_absent, kw_only=True)
     options: Options
-    eps_tensor: TensorInfo | None = None  # in place of eps, where a compiler keeps that symbolic
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -210,7 +198,6 @@ class ForwardProblem(NormProblem):
     def check(self) -> None:
         super().check()
         check_info(self.residual, FLOATS, self.device, self.x.shape)
-        check_info(self.eps_tensor, (torch.float32, torch.float64), self.device, ())
 
     def results(self) -> tuple[Like | None, ...]:
         return (
@@ -226,14 +213,12 @@ class BackwardProblem(NormProblem):
 
     dy: TensorInfo
     x: TensorInfo
-    gate: TensorInfo | None = field(default_factory=_absent, kw_only=True)
+    gate: TensorInfo | None
     rstd: TensorInfo
     weight: TensorInfo | None
     add: TensorInfo | None
     weight_grad_into: TensorInfo | None  # given only if the weight's gradient is wanted
     wanted: Wanted
-    eps: Number  # unused, but stored programs pass it
-    gating: Gating | None = field(default_factory=_absent, kw_only=True)
     options: Options
 
     @property
@@ -274,15 +259,6 @@ class BackwardProblem(NormProblem):
         )
 
 
-def check_options(options: Options) -> None:
-    check_integer("sm_margin", options.sm_margin, 0)
-    if options.round_before_weight and options.rounding not in ("once", "before_weight"):
-        raise ValueError(
-            f"rounding is {options.rounding!r} but round_before_weight, which stands for "
-            "rounding='before_weight', is True; expected only one of them"
-        )
-
-
 def check_group_size(group_size: int | None, width: int) -> None:
     if group_size is not None:
         check_integer("group_size", group_size, 1)
@@ -290,9 +266,3 @@ def check_group_size(group_size: int | None, width: int) -> None:
             raise ValueError(
                 f"group_size is {group_size}; expected a divisor of the hidden size, {width}"
             )
-
-
-def check_eps(eps: float) -> None:
-    check_number("eps", eps)
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps is {eps}; expected a finite number that is 0 or more")

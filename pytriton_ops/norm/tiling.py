@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple, Protocol
 
-from pytriton_ops.norm.layout import RowLayout
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem
 from pytriton_ops.norm.rules import Rules
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.plan import Kernel, ceil_div
+from pytriton_ops.runtime.rows import RowLayout
 
 FINISH_COLUMNS = 32  # one 128-byte line of each partial row
 

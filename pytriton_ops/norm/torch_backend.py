@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pytriton_ops.norm.exact import digits
 from pytriton_ops.norm.problem import Activation, BackwardProblem, ForwardProblem, NormProblem
+from pytriton_ops.runtime.floats import Float
 
 
 def forward(
@@ -15,8 +16,7 @@ def forward(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
-    eps: float,
-    eps_tensor: Tensor | None,
+    eps: Float,
     gate: Tensor | None = None,
     **_unused: Any,
 ) -> tuple[Tensor | None, ...]:
@@ -25,11 +25,11 @@ def forward(
         x = x if residual is None else x.to(dtype) + residual.to(dtype)
         x = summed = _stored(x, problem.x.shape, problem.normalized_dtype)
     rows = _as_rows(problem, x, dtype)
-    if gate is not None and problem.gating:
-        gate = activated(_as_rows(problem, gate, dtype), problem.gating.activation)
+    if gate is not None:
+        gate = activated(_as_rows(problem, gate, dtype), problem.options.activation)
         rows = rows * gate if problem.gates_first else rows
     mean_square = _row_means(problem, rows.square())
-    rstd = torch.rsqrt(mean_square + (eps if eps_tensor is None else eps_tensor))
+    rstd = torch.rsqrt(mean_square + eps)
     y = _rounded_xhat(problem, rows, rstd)
     if weight is not None:
         y = y * _gamma(problem, weight, dtype)
@@ -43,22 +43,21 @@ def backward(
     problem: BackwardProblem,
     dy: Tensor,
     x: Tensor,
+    gate: Tensor | None,
     rstd: Tensor,
     weight: Tensor | None,
     add: Tensor | None,
     weight_grad_into: Tensor | None,
-    gate: Tensor | None = None,
-    **_unused: Any,
 ) -> tuple[Tensor | None, ...]:
     dtype, wanted = _working_dtype(problem), problem.wanted
     rstd = rstd.reshape(*problem.rstd_shape, 1)
     rows = inputs = _as_rows(problem, x, dtype)
     dweighted = dy = _as_rows(problem, dy, dtype)
     gamma = None if weight is None else _gamma(problem, weight, dtype)
-    if gate is not None and problem.gating:
+    if gate is not None:
         gate = _as_rows(problem, gate, dtype)
-        factor = activated(gate, problem.gating.activation)
-        slope = _slope(gate, problem.gating.activation)
+        factor = activated(gate, problem.options.activation)
+        slope = _slope(gate, problem.options.activation)
         rows, dweighted = (rows * factor, dy) if problem.gates_first else (rows, dy * factor)
     xhat = rows * rstd
     dx = second_dx = dweight = None

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from pytriton_ops.norm.layout import RowLayout, narrowest_access
+from pytriton_ops.norm.layout import narrowest_access
 from pytriton_ops.norm.problem import BackwardProblem, ForwardProblem, NormProblem
 from pytriton_ops.norm.rules import Rules
 from pytriton_ops.norm.tiling import FINISH_COLUMNS, Tiled, groups_in_band, ring_stages, strips_of
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
 from pytriton_ops.runtime.problem import WIDEST_ACCESS
+from pytriton_ops.runtime.rows import RowLayout
 
 _MAX_WARPS = 16  # leaves each thread 128 registers
 _SCRATCH_BYTES = 18 * 1024  # a bound on what Triton uses to sum and to change layouts

@@ -88,6 +88,8 @@ def _fits(kind: str, declaration: Declaration) -> str:
         return str(kind.endswith("*")).lower()
     if not isinstance(declaration, Declared):
         return f"sizeof({kind}) == {8 * len(declaration)}"
+    if kind.startswith("Number<"):  # whose constant only a `Number` defines
+        return "true"
     if declaration.is_pointer != kind.endswith("*"):
         return "false"
     if declaration.dtype.is_floating_point:

@@ -8,7 +8,7 @@
 A compiled backward runs whole, whatever its pass wants. There an operator takes these steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from pytriton_ops.runtime import backward_pass, torch_private
-from pytriton_ops.runtime.gradient_sink import GradientSink, Into, Leaf
+from pytriton_ops.runtime.gradient_sink import GradientSink, Into
 from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL, keep_by_reference
 from pytriton_ops.runtime.operator import Operator, Results
+from pytriton_ops.runtime.schema import Entry, Schema
 
 _BUFFER = "weight_grad_into"
 
@@ -81,57 +82,51 @@ def split_destination(into: Into) -> tuple[Tensor | None, Kept]:
 
 
 class Delivery:
-    """A backward half whose last result is a weight's gradient.
+    """A backward half whose last result is a weight's gradient, unless it is given a buffer.
 
     Args:
-        ordinary: The operator that returns that gradient.
-        into: Its twin, which adds the gradient to its further argument, `weight_grad_into`.
-        flag: The name of their argument that says whether the gradient is wanted.
+        flag: The name of its argument that says whether that gradient is wanted.
     """
 
-    def __init__(self, ordinary: Operator, into: Operator, flag: str) -> None:
-        self.ordinary, self.into = ordinary, into
-        parameters = [each.name for each in into.signature.parameters]
+    def __init__(self, operator: Operator, flag: str) -> None:
+        self._operator = operator
+        parameters = [each.name for each in operator.signature.parameters]
         self._buffer_at, self._weight_at = parameters.index(_BUFFER), parameters.index("weight")
 
-        # The buffer and the weight come before any record, so their places hold for flat lists too.
-        name, _, schema = str(torch_private.schema_of(ordinary.registered)).partition("(")
-        self._flag_at = torch_private.argument_names(ordinary.registered).index(flag)
-        name = f"{name}_to_sink"
-        torch.library.define(
-            name,
-            f"(Tensor(a!) {_BUFFER}, Tensor memory, Tensor[] inputs, int edge_count, {schema}",
-            tags=_TAGS,
-        )
+        entry = Entry(f"{operator.name}_to_sink", without=[_BUFFER])
+        self._schema = Schema(entry, operator.signature, {})
+        self._flag_at = self._schema.names.index(flag)
+        name = f"pytriton_ops::{entry.name}"
+        first = f"Tensor(a!) {_BUFFER}", "Tensor memory", "Tensor[] inputs", "int edge_count"
+        spelled = self._schema.spelled(operator.result_count, {}, first)
+        torch.library.define(name, spelled, tags=_TAGS)
         torch.library.impl(name, "default", self._in_compiled_pass)
-        torch.library.register_fake(name, lambda *arguments: ordinary.registered(*arguments[4:]))
-        self._compiled = getattr(torch.ops.pytriton_ops, name.partition("::")[2]).default
+        torch.library.register_fake(name, lambda *given: self._ordinary(given[len(first) :]))
+        self._compiled = getattr(torch.ops.pytriton_ops, entry.name).default
 
     def __call__(self, arguments: Sequence[Any], into: Kept, edge: Any) -> Results:
-        """For a pass that wants the weight's gradient. `edge` is the node that would get it."""
+        """For a pass that wants the weight's gradient. `edge` is the node that would get it.
+
+        The arguments are the operator's, with None for the buffer.
+        """
         if isinstance(into, _TracedBuffer):
             inputs = torch_private.traced_inputs_behind(arguments[self._weight_at])
             edge_count = len(backward_pass.ends_behind([edge]))
-            flat = self.ordinary.signature.flattened(arguments)
-            return self._compiled(*into, inputs, edge_count, *flat)
+            return self._compiled(*into, inputs, edge_count, *self._schema.flattened(arguments))
         sink = _sink_of(into, torch_private.storage_id(into)) if isinstance(into, Tensor) else into
         assert sink is not None
         leaves = backward_pass.leaves_behind([edge])
         if not sink.accepts(leaves):
-            return self.ordinary(*arguments)
+            return self._operator(*arguments)
         buffer = into if isinstance(into, Tensor) else sink.destination()
-        return self._add(self.into, arguments, buffer, sink, leaves)
-
-    def _add(
-        self,
-        run: Callable[..., Results],
-        arguments: Sequence[Any],
-        buffer: Tensor,
-        sink: GradientSink,
-        leaves: list[Leaf],
-    ) -> Results:
-        *others, _ = run(*arguments[: self._buffer_at], buffer, *arguments[self._buffer_at :])
+        *others, _ = self._operator(*self._with_buffer(arguments, buffer))
         return *others, sink.note_added(leaves, arguments[self._weight_at])
+
+    def _with_buffer(self, arguments: Sequence[Any], buffer: Tensor) -> Sequence[Any]:
+        return *arguments[: self._buffer_at], buffer, *arguments[self._buffer_at + 1 :]
+
+    def _ordinary(self, flat: Sequence[Any]) -> Results:
+        return self._operator.through_dispatcher(self._schema.regrouped(flat))
 
     def _in_compiled_pass(
         self, buffer: Tensor, memory: Tensor, inputs: list[Tensor], edge_count: int, *flat: Any
@@ -140,12 +135,14 @@ class Delivery:
         found, sink = backward_pass.edges_of_compiled_inputs(inputs), _sink_of(buffer, int(memory))
         edges = found if len(found) == edge_count else None
         leaves = backward_pass.leaves_behind(edges or ())
+        arguments = self._schema.regrouped(flat)
+        weight = arguments[self._weight_at]
         if not backward_pass.compiled_pass_wants(edges):
             without = *flat[: self._flag_at], False, *flat[self._flag_at + 1 :]
-            others, gradient = self.ordinary.registered(*without)[:-1], None
+            others, gradient = self._ordinary(without)[:-1], None
         elif sink.accepts(leaves):
-            *others, gradient = self._add(self.into.registered, flat, buffer, sink, leaves)
+            others = self._operator.through_dispatcher(self._with_buffer(arguments, buffer))[:-1]
+            gradient = sink.note_added(leaves, weight)
         else:
-            return self.ordinary.registered(*flat)
-        weight = flat[self._weight_at]
+            return self._operator.through_dispatcher(arguments)
         return *others, weight.new_zeros(weight.shape) if gradient is None else gradient

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pytriton_ops.runtime import backward_pass, optimizer_guard, torch_private
 from pytriton_ops.runtime.checks import check_info, check_is_local, refuse_type
+from pytriton_ops.runtime.live_tensors import pin_address
 from pytriton_ops.runtime.problem import TensorInfo
 
 Leaf = Any  # the node that accumulates into a parameter's `grad`; its `variable` is the parameter
@@ -20,8 +21,8 @@ class GradientSink(ABC):
     pass that wants one, and the user hands it on to the optimizer.
     """
 
-    # Whether the forward must give the same rstd for any strides and alignment.
-    layout_independent = False
+    # Whether it adds without rounding. The forward must then not depend on strides or alignment.
+    is_exact = False
 
     @abstractmethod
     def check(self, weight: Tensor) -> None:
@@ -60,6 +61,21 @@ def buffer_of(into: Into) -> Tensor | None:
     return into.destination() if isinstance(into, GradientSink) else into
 
 
+def pinned_buffer_of(into: Into, weight: Tensor | None) -> Tensor | None:
+    """For a traced forward. Its backward tells by the weight whether a pass wants this gradient."""
+    if (buffer := buffer_of(into)) is not None:
+        pin_address(buffer)
+        pin_address(weight)
+    return buffer
+
+
+def refuse_into(into: Into, obstacle: str | None) -> None:
+    if into is not None and obstacle:
+        raise RuntimeError(
+            f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
+        )
+
+
 def check_into(into: object, weight: Tensor | None) -> None:
     name = "weight_grad_into"
     if weight is None:
@@ -94,7 +110,7 @@ def part_of(into: Into, weight: Tensor, start: int, length: int) -> Into:
 
 class _PartOfSink(GradientSink):
     def __init__(self, whole: GradientSink, shape: torch.Size, start: int, length: int) -> None:
-        self.layout_independent = whole.layout_independent
+        self.is_exact = whole.is_exact
         self._whole, self._shape, self._part = whole, shape, (start, length)
 
     def check(self, weight: Tensor) -> None:

@@ -82,4 +82,6 @@ def _scalar(argument: Scalar) -> Declared:
         return plain._replace(multiple_of=max(plain.multiple_of, argument.of))
     if isinstance(argument, TensorInfo):
         return Declared(argument.dtype, True, argument.dtype.itemsize)
+    if isinstance(argument, Number) and argument.is_on_device:
+        return Declared(torch.float64, True, torch.float64.itemsize)
     return Declared(torch.float32 if isinstance(argument, (Number, float)) else torch.int64)

@@ -88,7 +88,8 @@ class _Builder:
         for position, member in enumerate(member for each in parameters for member in each):
             value = member.value if isinstance(member, Multiple) else member
             if isinstance(value, (TensorInfo, Number, Integer)):
-                reads.append((position, self.slot_of(value.name), _READINGS[type(value)]))
+                kind = TensorInfo if getattr(value, "is_on_device", False) else type(value)
+                reads.append((position, self.slot_of(value.name), _READINGS[kind]))
                 value = 0
             packed = struct.pack("f" if isinstance(value, float) else "q", value)
             words.append(int.from_bytes(packed, "little"))

@@ -7,7 +7,7 @@
 | A `torch.func` transform, forward-mode AD | Plain operators; a backend named by the user refuses |
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from pytriton_ops.runtime.checks import check_is_writable
 from pytriton_ops.runtime.device import describe_device
 from pytriton_ops.runtime.plan import Plan
 from pytriton_ops.runtime.problem import Problem, TensorInfo
+from pytriton_ops.runtime.schema import Entry, Retired, Schema
 from pytriton_ops.runtime.second_derivative import DifferentiatedPlainly
 from pytriton_ops.runtime.signature import Signature
 
@@ -36,35 +37,32 @@ class Operator:
     """Call it with the fields of `problem`, in order, as real tensors and numbers.
 
     Args:
-        name: Of the registered operator. Stored programs name it and its arguments, so it gains
-            arguments only at the end, with defaults.
+        entries: The registered operators that lead here.
         results: How many it has. One that a call did not ask for is None or, where the registered
             operator served, an empty tensor.
         plan: Takes a problem and a `Plan`, adds the steps to that, and returns the results.
         plain: Takes a problem, and its tensors and numbers by name. It computes the same in plain
             operators that autograd can differentiate.
         mutates: The schema's type for each tensor that is written, such as "Tensor(a!)".
-        tags: For the registered operator.
-        labels, without: See `Signature`.
+        retired: Arguments that the entries have only because stored programs give them.
+        labels: See `Signature`.
     """
 
     def __init__(
         self,
-        name: str,
         problem: type[Problem],
-        *,
+        *entries: Entry,
         results: int,
         plan: Callable[[Any, Plan], Sequence[TensorInfo | None]],
         plain: Callable[..., Results],
         mutates: Mapping[str, str] | None = None,
-        tags: Sequence[torch.Tag] = (),
+        retired: Mapping[str, Retired] | None = None,
         labels: Mapping[str, str] | None = None,
-        without: Collection[str] = (),
     ) -> None:
-        self.signature = Signature(problem, labels or {}, without)
+        self.signature = Signature(problem, labels or {})
         self.plan = plan
         self._plain = plain
-        self._result_count = results
+        self.result_count = results
         self._mutates = mutates or {}
         # Without a derivative of its own, as a backward half is, it has that of `plain`.
         self._differentiable: Callable[..., Results] = partial(DifferentiatedPlainly.of, self)
@@ -82,15 +80,20 @@ class Operator:
         _CACHES.append(cache)
         self.is_plain, self.run, self.run_if_plain = cache.is_plain, cache.run, cache.run_if_plain
 
-        schema = self.signature.schema(results, self._mutates)
-        _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
-        _LIBRARY.impl(
-            name, partial(self._as_kernel, self.on_real_tensors), "CompositeExplicitAutograd"
-        )
-        _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
-        fake = partial(self._as_kernel, self._fake)
+        self.name = entries[0].name
+        schemas = [Schema(entry, self.signature, retired or {}) for entry in entries]
+        self._registered = [(schema, self._register(schema)) for schema in schemas]
+
+    def _register(self, schema: Schema) -> Any:
+        name, tags = schema.entry.name, [torch.Tag.pt2_compliant_tag, *schema.entry.tags]
+        _LIBRARY.define(name + schema.spelled(self.result_count, self._mutates), tags=tags)
+        registered = getattr(torch.ops.pytriton_ops, name).default
+        real = partial(self._as_kernel, schema, self.run)
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, partial(self._autograd_kernel, schema, registered), "Autograd")
+        fake = partial(self._as_kernel, schema, self._fake)
         torch.library.register_fake(f"pytriton_ops::{name}", fake, lib=_LIBRARY)
-        self.registered = getattr(torch.ops.pytriton_ops, name).default
+        return registered
 
     def derivative(self, function: type[torch.autograd.Function]) -> Any:
         """Decorates the autograd function that takes this operator's arguments, and calls it.
@@ -115,8 +118,14 @@ class Operator:
         if not is_dynamo_compiling():
             for name, tensor in self._written(arguments):
                 check_is_writable(name, tensor)
-        results = self.registered(*self.signature.flattened(arguments))
-        return (results,) if self._result_count == 1 else results
+        return self.through_dispatcher(arguments)
+
+    def through_dispatcher(self, arguments: Sequence[Any]) -> Results:
+        for schema, registered in self._registered:
+            if schema.takes(arguments):
+                results = registered(*schema.flattened(arguments))
+                return (results,) if self.result_count == 1 else results
+        raise TypeError(f"{self.name} is given tensors that none of its entries takes together")
 
     def in_plain_operators(self, arguments: Sequence[Any], obstacle: str) -> Results:
         for name, _ in self._written(arguments):
@@ -127,7 +136,7 @@ class Operator:
 
     def _run_plain(self, problem: Problem, *arguments: Any) -> Results:
         with without_autocast(problem.device):
-            return self._plain(problem, **self.signature.data(arguments))
+            return self._plain(problem, **self.signature.data(problem, arguments))
 
     def _written(self, arguments: Sequence[Any]) -> list[tuple[str, Tensor]]:
         pairs = zip(self.signature.parameters, arguments, strict=True)
@@ -138,10 +147,6 @@ class Operator:
     def without_writes(self, arguments: Sequence[Any]) -> list[Any]:
         pairs = zip(self.signature.parameters, arguments, strict=True)
         return [None if parameter.name in self._mutates else value for parameter, value in pairs]
-
-    def on_real_tensors(self, *arguments: Any) -> Results:
-        """What the registered operator does, below autograd and every tracer."""
-        return self.run(*arguments)
 
     def _prepare(self, *arguments: Any) -> Callable[..., Results]:
         self.signature.check_types(arguments)
@@ -160,18 +165,20 @@ class Operator:
             like and first.new_empty(like.shape, dtype=like.dtype) for like in problem.results()
         )
 
-    def _autograd_kernel(self, *flat: Any) -> Any:
+    def _autograd_kernel(self, schema: Schema, registered: Any, *flat: Any) -> Any:
         if obstacle := watchers.transform_obstacle():  # a stored program is being transformed
-            return self._as_kernel(lambda *given: self.in_plain_operators(given, obstacle), *flat)
+            return self._as_kernel(
+                schema, lambda *given: self.in_plain_operators(given, obstacle), *flat
+            )
         if torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_in(flat)):
-            return self._as_kernel(self._differentiable, *flat)
+            return self._as_kernel(schema, self._differentiable, *flat)
         with torch_private.below_autograd():
-            return self.registered(*flat)
+            return registered(*flat)
 
-    def _as_kernel(self, function: Callable[..., Results], *flat: Any) -> Any:
-        results = function(*self.signature.regrouped(flat))
+    def _as_kernel(self, schema: Schema, function: Callable[..., Results], *flat: Any) -> Any:
+        results = function(*schema.regrouped(flat))
         filled = [_tensors_in(flat)[0].new_empty(0) if each is None else each for each in results]
-        return filled[0] if self._result_count == 1 else tuple(filled)
+        return filled[0] if self.result_count == 1 else tuple(filled)
 
 
 def forget_prepared_calls() -> None:

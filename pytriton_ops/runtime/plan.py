@@ -22,8 +22,8 @@ class Kernel(NamedTuple):
 
     The constant `z_loss` is `kZLoss` in CUDA, and the dtype `logit` is the type `Logit`. A Triton
     kernel takes it as `Z_LOSS`, or as the field `z_loss` of a parameter named `config`. The plan
-    adds `threads`, `dependent_launch` (whether the device has that) and `wait` (whether this is
-    such a launch).
+    adds `threads`, `dependent_launch` (whether the device has that), `wait` (whether this is
+    such a launch), and `eps_on_device` for an argument `eps` that is a `Number`.
     """
 
     name: str  # its folder and file, such as "norm/rms_norm_forward"
@@ -76,6 +76,9 @@ class Plan:
             "dependent_launch": self.device.has_dependent_launch,
             "wait": dependent,
         }
+        for name, value in arguments.items():
+            if isinstance(value, Number):
+                constants[f"{name}_on_device"] = value.is_on_device
         variant = Variant(
             self.language,
             kernel.name,
@@ -96,6 +99,10 @@ class Plan:
     def computed(self, like: Like, function: Callable[..., Tensor], *inputs: Value) -> TensorInfo:
         """A host step that gives a contiguous, aligned tensor."""
         return self._fresh(like, self.on_host(function, *inputs))
+
+    def derived(self, function: Callable[..., Any], number: Number, *inputs: Value) -> Number:
+        """A host step that gives another number, which is on the device if this one is."""
+        return Number(self.on_host(function, number, *inputs), is_on_device=number.is_on_device)
 
     def workspace(self, *shape: int, dtype: torch.dtype = torch.float32) -> TensorInfo:
         """Uninitialised memory for kernels alone. It is no tensor, so no host step can take it."""

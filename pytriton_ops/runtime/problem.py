@@ -43,6 +43,7 @@ class Number(NamedTuple):
 
     name: str
     is_zero: bool = False
+    is_on_device: bool = False  # as a float64 tensor, which is never taken for zero
 
 
 class Integer(NamedTuple):

@@ -6,7 +6,8 @@ The schema, the checks of types and the cache key all follow from that one decla
 import dataclasses
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from pytriton_ops import _C
 from pytriton_ops.runtime import checks
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, Integer, Number, Problem, TensorInfo
 
-_REQUIRED = dataclasses.MISSING
+REQUIRED = dataclasses.MISSING
 _SCHEMA_TYPES = {
     TensorInfo: "Tensor",
     list[TensorInfo]: "Tensor[]",
@@ -58,7 +59,7 @@ class Parameter(NamedTuple):
             per_call = hint if hint in (Number, Integer) else None
             return cls(name, label, _SCHEMA_TYPES[hint], is_optional, default, per_call=per_call)
         fields = tuple(
-            cls.of(field, field_hint, hint._field_defaults.get(field, _REQUIRED), labels)
+            cls.of(field, field_hint, hint._field_defaults.get(field, REQUIRED), labels)
             for field, field_hint in typing.get_type_hints(hint, include_extras=True).items()
         )
         return cls(name, label, "record", False, default, record=hint, fields=fields)
@@ -68,8 +69,17 @@ class Parameter(NamedTuple):
         other = _C.Kind.NUMBER if self.per_call else _C.Kind.OPTION
         return _KINDS.get(self.type + "?" * self.is_optional, other)
 
+    @property
+    def leaves(self) -> tuple["Parameter", ...]:
+        """As a schema has it: a record field by field, and a number also as a tensor."""
+        if self.per_call is Number:
+            return self, Parameter(f"{self.name}_tensor", self.label, "Tensor", True, None)
+        return self.fields or (self,)
+
     def check(self, value: Any) -> None:
         if value is None and self.is_optional:
+            return
+        if self.per_call is Number and isinstance(value, Tensor):  # see `floats.py`
             return
         if self.type == "Tensor":
             checks.check_is_local(self.label, value)
@@ -96,39 +106,29 @@ class Parameter(NamedTuple):
             return describe_tensor(value, self.label)
         if self.type == "Tensor[]":
             return [describe_tensor(item, f"{self.label}[{i}]") for i, item in enumerate(value)]
+        if self.per_call is Number and isinstance(value, Tensor):
+            checks.check_info(describe_tensor(value, self.label), [torch.float64], shape=())
+            return Number(self.label, is_on_device=True)
         if self.per_call is not None:
             return self.per_call(self.label, isinstance(value, (int, float)) and value == 0)
         return value
 
 
 class Signature:
-    """An operator's arguments are its problem's fields, with records spelled out field by field.
+    """An operator's arguments, which are its problem's fields.
 
     Args:
         labels: The names that the public functions have for some arguments, for errors.
-        without: Optional tensors that this operator does not take.
     """
 
-    def __init__(
-        self, problem: type[Problem], labels: Mapping[str, str], without: Collection[str]
-    ) -> None:
+    def __init__(self, problem: type[Problem], labels: Mapping[str, str]) -> None:
         hints = typing.get_type_hints(problem, include_extras=True)
         self._problem = problem
-        self._absent = dict.fromkeys(without)
         self.parameters = tuple(
             Parameter.of(field.name, hints[field.name], field.default, labels)
             for field in dataclasses.fields(problem)  # type: ignore[arg-type]
-            if field.name not in without
         )
-        self._flat = tuple(leaf for each in self.parameters for leaf in each.fields or (each,))
-
-    def schema(self, results: int, mutates: Mapping[str, str]) -> str:
-        def spelled(parameter: Parameter) -> str:
-            kind = mutates.get(parameter.name, parameter.type + "?" * parameter.is_optional)
-            default = "" if parameter.default is _REQUIRED else f"={parameter.default!r}"
-            return f"{kind} {parameter.name}{default}"
-
-        return f"({', '.join(map(spelled, self._flat))}) -> ({', '.join(['Tensor'] * results)})"
+        self.leaves = tuple(leaf for each in self.parameters for leaf in each.leaves)
 
     def named(self, name: str) -> Parameter:
         return next(parameter for parameter in self.parameters if parameter.name == name)
@@ -137,20 +137,26 @@ class Signature:
         for parameter, value in zip(self.parameters, arguments, strict=True):
             parameter.check(value)
 
-    def flattened(self, arguments: Sequence[Any]) -> list[Any]:
-        """As the registered operator takes them."""
-        flat: list[Any] = []
+    def to_leaves(self, arguments: Sequence[Any]) -> list[Any]:
+        leaves: list[Any] = []
         for parameter, value in zip(self.parameters, arguments, strict=True):
-            flat.extend(value if parameter.fields else [value])
-        return flat
+            if parameter.per_call is Number:
+                leaves.extend((0.0, value) if isinstance(value, Tensor) else (value, None))
+            else:
+                leaves.extend(value if parameter.fields else [value])
+        return leaves
 
-    def regrouped(self, flat: Sequence[Any]) -> list[Any]:
-        """torch leaves out the last arguments where they have their defaults."""
-        values = iter([*flat, *(each.default for each in self._flat[len(flat) :])])
-        return [
-            each.record(*[next(values) for _ in each.fields]) if each.fields else next(values)
-            for each in self.parameters
-        ]
+    def from_leaves(self, leaves: Iterator[Any]) -> list[Any]:
+        arguments = []
+        for parameter in self.parameters:
+            if parameter.fields:
+                value = parameter.record._make(islice(leaves, len(parameter.fields)))
+            else:
+                value = next(leaves)
+            if parameter.per_call is Number and (tensor := next(leaves)) is not None:
+                value = tensor.double()
+            arguments.append(value)
+        return arguments
 
     def problem(self, arguments: Sequence[Any], *, with_addresses: bool = False) -> Problem:
         """The problem that these arguments pose, once it has been checked."""
@@ -159,17 +165,21 @@ class Signature:
             parameter.name: parameter.describe(value, describe_tensor)
             for parameter, value in zip(self.parameters, arguments, strict=True)
         }
-        problem = self._problem(**described, **self._absent)
+        problem = self._problem(**described)
         problem.check()
         return problem
 
-    def data(self, arguments: Sequence[Any]) -> dict[str, Any]:
+    def data(self, problem: Problem, arguments: Sequence[Any]) -> dict[str, Any]:
         """The tensors and numbers by name: what a problem leaves out."""
-        return self._absent | {
-            parameter.name: value
-            for parameter, value in zip(self.parameters, arguments, strict=True)
-            if parameter.per_call is not None or parameter.type.startswith("Tensor")
-        }
+        data = {}
+        for parameter, value in zip(self.parameters, arguments, strict=True):
+            if parameter.per_call is Number and isinstance(value, Tensor):
+                # Unlike a float, a float64 tensor would widen the results.
+                is_wide = any(like and like.dtype == torch.float64 for like in problem.results())
+                data[parameter.name] = value if is_wide else value.float()
+            elif parameter.per_call is not None or parameter.type.startswith("Tensor"):
+                data[parameter.name] = value
+        return data
 
 
 def _with_address(tensor: Tensor, name: str) -> TensorInfo:

@@ -52,7 +52,7 @@ def test_variants(backend, scaling, variant):
     if variant == "residual":
         options |= {"residual": normal(*shape), "zero_centered_gamma": True}
     elif variant == "columnwise alone":
-        options |= {"rowwise": False, "round_before_weight": True}
+        options |= {"rowwise": False, "rounding": "before_weight"}
     else:
         x = laid_out(x, (20000, 5000, 1111, 1), offset=1)
     run_and_check(x, None if variant == "no weight" else weight, backend, scaling, **options)
@@ -113,5 +113,5 @@ SPILL_CASES = {
 @pytest.mark.parametrize("case", SPILL_CASES)
 def test_no_spills(backend, arch, scaling, case):
     hidden, dtype, variant = SPILL_CASES[case]
-    options = {**UNUSUAL_OPTIONS[scaling], "round_before_weight": True} if variant else {}
+    options = {**UNUSUAL_OPTIONS[scaling], "rounding": "before_weight"} if variant else {}
     assert_no_spills(backend, arch, scaling, hidden, dtype, **variant, **options)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytriton_ops.norm.problem import Gating
+from pytriton_ops.nn.replace.convention import Gating
 from tests.norm.compiled import DEVICES
 from tests.norm.inputs import BF16, FP16, FP32
 from tests.norm.test_machine_code import assert_no_spills
@@ -10,10 +10,10 @@ from tests.norm.test_machine_code import assert_no_spills
 VARIANTS = {
     "bf16": (BF16, {}),
     "bf16 with add": (BF16, {"add": True}),
-    "fp16 in three levels": (FP16, {"gaps": True, "round_before_weight": True}),
+    "fp16 in three levels": (FP16, {"gaps": True, "rounding": "before_weight"}),
     "fp16 in three levels with add": (
         FP16,
-        {"add": True, "gaps": True, "round_before_weight": True},
+        {"add": True, "gaps": True, "rounding": "before_weight"},
     ),
     "fp32 with add": (FP32, {"add": True}),
     "bf16 unaligned with add": (BF16, {"add": True, "offset": 1, "gaps": True}),

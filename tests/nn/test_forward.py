@@ -70,7 +70,7 @@ def test_the_other_dtype_rules(device, autocast):
     ("options", "weight", "column", "expected"),
     [
         ({}, 3.0, 0, 3.59375),
-        ({"round_before_weight": True}, 3.0, 0, 3.609375),
+        ({"rounding": "before_weight"}, 3.0, 0, 3.609375),
         ({"zero_centered_gamma": True}, 2.0**-8, 1, 1.609375),
     ],
 )
@@ -154,7 +154,7 @@ def test_a_weight_changed_before_the_backward_is_an_error():
         {"elementwise_affine": False},
         {"returns_residual": True},
         {"output_dtype": "torch"},
-        {"output_dtype": "promoted", "round_before_weight": True},
+        {"output_dtype": "promoted", "rounding": "before_weight"},
     ],
     ids=str,
 )

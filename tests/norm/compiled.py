@@ -3,7 +3,6 @@
 import re
 import subprocess
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,6 +15,7 @@ from pytriton_ops.runtime.plan import Plan
 from pytriton_ops.runtime.problem import Number, TensorInfo
 
 KIB, MIB = 2**10, 2**20
+EPS = Number("eps")
 DEVICES = {
     80: Device(0, 80, 108, 163 * KIB, 40 * MIB, 2048),
     86: Device(0, 86, 84, 99 * KIB, 6 * MIB, 1536),
@@ -43,8 +43,7 @@ def launches_of(problem, backend, device):
 
 def backward_problem(x, weight, options, *, add=None, into=None, gating=None):
     rstd, wanted = info(x.shape[:-1], torch.float32), Wanted(x.dtype, gating and x.dtype, True)
-    problem = BackwardProblem(x, x, rstd, weight, add, into, wanted, Number("eps"), options)
-    return replace(problem, gate=gating and x, gating=gating)
+    return BackwardProblem(x, x, gating and x, rstd, weight, add, into, wanted, options)
 
 
 def steps(
@@ -58,22 +57,15 @@ def steps(
     gaps=False,
     into=None,
     gating=None,
+    eps=EPS,
     **options,
 ):
     """The forward, the one-launch backward, the persistent backward and its finish."""
-    options, weight = Options(**options), info((hidden,), dtype, offset=offset)
+    options = Options(**options, **(gating._asdict() if gating else {}))
+    weight = info((hidden,), dtype, offset=offset)
     few, many = (info((n, 2, 2, hidden), dtype, offset=offset, gaps=gaps) for n in (16, 2048))
     problems = [
-        ForwardProblem(
-            many,
-            many if add else None,
-            weight,
-            None,
-            Number("eps"),
-            options,
-            gate=gating and many,
-            gating=gating,
-        ),
+        ForwardProblem(many, many if add else None, gating and many, weight, None, eps, options),
         *(
             backward_problem(x, weight, options, add=x if add else None, into=into, gating=gating)
             for x in (few, many)

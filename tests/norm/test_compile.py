@@ -7,7 +7,6 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from pytriton_ops import __version__, add_rms_norm, rms_norm, rms_norm_backward, rms_norm_forward
-from pytriton_ops.norm.problem import Options
 from tests.norm.inputs import BF16, FP32, MANY_ROWS, Worked, assert_equals, normal, random_inputs
 from tests.support.accuracy import assert_same_bits
 from tests.support.device import record
@@ -121,7 +120,6 @@ def test_bad_input_is_still_named():
 @pytest.mark.parametrize("fused_add", [False, True])
 def test_opcheck(backend, fused_add):
     operators = torch.ops.pytriton_ops
-    options = Options(backend=backend)
     x, weight, dy = random_inputs(3, 2, 128)
     other = dy.flip(0) if fused_add else None
     _, rstd = rms_norm_forward(x, weight, backend=backend)
@@ -133,5 +131,5 @@ def test_opcheck(backend, fused_add):
         (operators.rms_norm_backward, (*backward, *wanted)),
         (operators.rms_norm_backward_into, (*backward, buffer, *wanted)),
     ):
-        verdicts = torch.library.opcheck(operator, (*arguments, 1e-5, *options))
+        verdicts = torch.library.opcheck(operator, (*arguments, 1e-5), {"backend": backend})
         assert set(verdicts.values()) == {"SUCCESS"}

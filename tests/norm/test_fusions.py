@@ -140,7 +140,7 @@ def test_freeing_the_residual_of_megatrons_form_is_refused(any_backend):
 @pytest.mark.parametrize("rows", [5, MANY_ROWS])
 def test_llamas_rounding_order(any_backend, rows):
     x, weight, dy = random_inputs(rows, 128)
-    result = run(x, weight, dy, any_backend, round_before_weight=True)
+    result = run(x, weight, dy, any_backend, rounding="before_weight")
     xhat = rms_norm(x, backend=any_backend)
     assert_same_bits(result.y, weight * xhat)
     terms = wide(dy) * wide(xhat)

@@ -17,7 +17,7 @@ from tests.support.long import long_except
 # The heaviest variants of each shape of kernel. `make test-long` compiles many more.
 REPRESENTATIVE = {
     "8192 bf16": (8192, BF16, {}),
-    "2112 bf16 rounded before the weight": (2112, BF16, {"round_before_weight": True}),
+    "2112 bf16 rounded before the weight": (2112, BF16, {"rounding": "before_weight"}),
     "16384 bf16 with add": (16384, BF16, {"add": True}),
     "8192 fp32 with add": (8192, FP32, {"add": True}),
     "127 unaligned, three levels": (127, BF16, {"add": True, "offset": 1, "gaps": True}),

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytriton_ops.norm.layout import RowLayout
+from pytriton_ops.runtime.rows import RowLayout
 from tests.norm.compiled import DEVICES, steps
 from tests.norm.inputs import BF16, FP32
 

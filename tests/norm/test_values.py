@@ -144,7 +144,7 @@ def test_a_zero_in_the_weight(any_backend, zero_centered):
     ("weight", "options", "column", "expected"),
     [
         (3.0, {}, 0, 3.59375),
-        (3.0, {"round_before_weight": True}, 0, 3.609375),
+        (3.0, {"rounding": "before_weight"}, 0, 3.609375),
         (2.0**-8, {"zero_centered_gamma": True}, 1, 1.609375),
     ],
 )

@@ -27,7 +27,7 @@ def norms(*others):
     ours = [
         ops.RMSNorm(HIDDEN, device="cpu", sequence_parallel=True, sm_margin=2),
         ops.RMSNorm(HIDDEN, 1e-3, device="cpu", zero_centered_gamma=True, output_dtype="input"),
-        ops.RMSNorm(HIDDEN, device="cpu", round_before_weight=True, exact_weight_grad=True),
+        ops.RMSNorm(HIDDEN, device="cpu", rounding="before_weight", exact_weight_grad=True),
         ops.RMSNorm(HIDDEN, device="cpu", elementwise_affine=False),
     ]
     return replaced(*ours, *others)
@@ -40,7 +40,7 @@ def gated_and_grouped_norms(*others):
         ops.GatedRMSNorm(HIDDEN, device="cpu", rounding="before_weight_and_gate"),
         ops.GatedRMSNorm(HIDDEN, device="cpu", activation="sigmoid", exact_weight_grad=True),
         ops.GatedRMSNorm(
-            HIDDEN, 1e-3, device="cpu", gate_first=True, group_size=8, round_before_weight=True
+            HIDDEN, 1e-3, device="cpu", gate_first=True, group_size=8, rounding="before_weight"
         ),
     ]
     return replaced(*ours, *others)
@@ -114,7 +114,7 @@ class EveryOperator(nn.Module):
         for into in None, buffers[0]:
             grouped = {"group_size": 4, "rounding": "rstd", "weight_grad_into": into}
             yield ops.rms_norm(x, weight, **grouped)
-            gated = {"gate_first": True, "round_before_weight": True, "weight_grad_into": into}
+            gated = {"gate_first": True, "rounding": "before_weight", "weight_grad_into": into}
             yield ops.gated_rms_norm(x, x.flip(0), weight, **gated)
         smoothed = {"label_smoothing": 0.1, "z_coeff": 0.01, "ignore_index": 3}
         yield ops.cross_entropy(x, labels[0], **smoothed)
@@ -141,7 +141,7 @@ class EveryOperator(nn.Module):
         settled = operators.settle_debt(operators.new_debt(x[0, 0]), x[0, 1], [x])
 
         q = ops.quantized_rms_norm(
-            x, x[0], scaling="current", residual=x.flip(0), round_before_weight=True
+            x, x[0], scaling="current", residual=x.flip(0), rounding="before_weight"
         )
         fp8 = q.data.float(), q.scale_inv, q.rstd, q.residual, q.amax
         return [each.detach() for each in (*losses, *gradients, *buffers, settled, *fp8)]

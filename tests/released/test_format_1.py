@@ -21,6 +21,7 @@ CHANGED_DEFAULTS = {
     ("pytriton_ops", "mtp_targets", "ignore_index"): ("None", "-100"),
     ("pytriton_ops", "mtp_targets", "weighted"): ("False", "None"),
 }
+REMOVED_PARAMETERS = {"round_before_weight"}  # on purpose too
 # Results of `patch()`, which no program builds itself. Their `undo` is the patch's.
 NOT_BUILT_BY_USERS = {
     ("pytriton_ops.integrations.transformers", "PatchReport.undo"),
@@ -74,6 +75,29 @@ def test_a_pickled_model_rounds_where_it_did(path):
     expected = results_beside(path)[f"{path.stem.removeprefix('model_')} in bfloat16"]
     for ours, theirs in zip(subjects.in_bfloat16(load_model(path)), expected, strict=True):
         assert (ours != theirs).sum() <= 1
+
+
+@each_file("model_hugging_face.pt")
+def test_a_pickled_norm_tells_how_it_rounds(path):
+    model = load_model(path)
+    assert [norm.rounding for norm in model[1:]] == ["once", "before_weight"] * 2 + ["once"]
+    assert not any(hasattr(norm, "round_before_weight") for norm in model)
+
+
+def test_a_pickled_replaced_norm_still_knows_that_its_original_computes_the_same():
+    *_, llama, gemma = load_model(LATEST / "model_hugging_face.pt")
+    for norm in llama, gemma, *load_model(LATEST / "model_gated_hugging_face.pt"):
+        assert norm._original_can_serve()
+    llama.rounding = "once"
+    assert not llama._original_can_serve()
+
+
+def test_the_stored_tensor_of_coefficients_stands_for_both():
+    logits, labels = subjects.draw(4, 8), torch.arange(4)
+    stored = 0.0, 0.0, torch.tensor([0.25, 0.5]), -100, 0, 8, None, False, None
+    found = torch.ops.pytriton_ops.cross_entropy_forward(logits, labels, *stored)[0]
+    expected = ops.cross_entropy(logits, labels, label_smoothing=0.25, z_coeff=0.5)
+    assert_same_results([found], [expected])
 
 
 @each_file("state_dict*.pt")
@@ -149,6 +173,7 @@ def test_a_signature_only_gains_optional_parameters(line):
     for part in name.split("."):
         subject = getattr(subject, part)
     before, now = json.loads(stored), subjects.signature_of(subject)
+    before = [each for each in before if each[0] not in REMOVED_PARAMETERS]
     for parameter in before:
         if change := CHANGED_DEFAULTS.get((package, name, parameter[0])):
             assert parameter[2] == change[0]

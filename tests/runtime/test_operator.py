@@ -12,7 +12,7 @@ from pytriton_ops.runtime import launch
 from pytriton_ops.runtime.device import describe_device
 from pytriton_ops.runtime.operator import forget_prepared_calls
 from pytriton_ops.runtime.plan import Plan
-from pytriton_ops.runtime.problem import Like
+from pytriton_ops.runtime.problem import Like, Number
 from tests.support.accuracy import assert_same_bits
 from tests.support.processes import run_in_process
 
@@ -72,16 +72,16 @@ def test_an_option_is_checked_even_after_a_call_with_an_equal_one():
 def finish_with(language, change):
     """Prepares the smallest kernel that there is, with some of its arguments changed."""
     plan = Plan(describe_device(0), language)
-    arguments = {"sums": plan.floats(1), "parts": 0, "total": None, "factor": 1.0}
+    arguments = {"sums": plan.floats(1), "parts": 0, "total": None, "factor": Number("factor")}
     arguments["loss"] = plan.floats()
     change(arguments, plan)
     kernel = tiling.kernel("balance_finish", prob=torch.float32, total=torch.int64)
     plan.launch(kernel, (1,), **dict(reversed(arguments.items())))
-    return launch.prepare(plan, [], [arguments["loss"]])
+    return launch.prepare(plan, ["factor"], [arguments["loss"]])
 
 
 def test_arguments_are_bound_by_name(backend):
-    assert_same_bits(*finish_with(backend, lambda *_: None)(), torch.zeros(()))
+    assert_same_bits(*finish_with(backend, lambda *_: None)(1.0), torch.zeros(()))
     with pytest.raises(TypeError, match=r"balance_finish is given .*'extra'.*; expected"):
         finish_with(backend, lambda arguments, _: arguments.update(extra=1))
     with pytest.raises(TypeError, match=r"balance_finish is given .*; expected .*'parts'"):
@@ -94,7 +94,6 @@ def test_arguments_are_bound_by_name(backend):
         ("parts", lambda _: 1.0),
         ("parts", lambda _: None),
         ("parts", lambda _: [1, 2]),
-        ("factor", lambda _: 1),
         ("sums", lambda _: 0),
         ("sums", lambda plan: plan.workspace(1, dtype=torch.bfloat16)),
     ],
@@ -102,6 +101,12 @@ def test_arguments_are_bound_by_name(backend):
 def test_a_cuda_argument_of_another_type_is_refused(name, value):
     with pytest.raises(RuntimeError, match=f"the argument {name} does not fit"):
         finish_with("cuda", lambda arguments, plan: arguments.update({name: value(plan)}))
+
+
+@pytest.mark.parametrize("value", [1, 1.0])
+def test_a_cuda_kernels_number_takes_no_constant(value):
+    with pytest.raises(RuntimeError, match='"kFactorOnDevice" is undefined'):
+        finish_with("cuda", lambda arguments, _: arguments.update(factor=value))
 
 
 def test_a_plan_may_have_any_number_of_values():

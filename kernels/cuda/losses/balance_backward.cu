@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     balance_backward(const Prob* __restrict__ loss_grad, const Count* __restrict__ counts, i64 rows,
-                     i64 columns, const Total* __restrict__ total, float factor,
+                     i64 columns, const Total* __restrict__ total, Number<kFactorOnDevice> factor,
                      Prob* __restrict__ probs_grad) {
   const Strip strip(rows, columns, kVector);
   const float scale = balance_scale(total, factor) * to_float(*loss_grad);

@@ -3,7 +3,8 @@
 #include "losses/balance.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    balance_finish(const float* sums, i64 parts, const Total* total, float factor, Prob* loss) {
+    balance_finish(const float* sums, i64 parts, const Total* total, Number<kFactorOnDevice> factor,
+                   Prob* loss) {
   wait_for_previous_kernel();
   const float sum = block_sum_of<float>(sums, parts);
   if (threadIdx.x == 0) {

@@ -16,14 +16,6 @@ struct RowLayout {
   }
 };
 
-// A compiled graph passes numbers that change from step to step in a tensor, which then wins.
-struct Coefficients {
-  float smoothing, z;
-
-  DEVICE Coefficients(const float* tensor, float smoothing, float z)
-      : smoothing(tensor ? tensor[0] : smoothing), z(tensor ? tensor[1] : z) {}
-};
-
 // What is subtracted from logits before exp. It is never -inf, so that -inf logits give 0, not NaN.
 DEVICE float shift_for(float largest) { return fmaxf(largest, -0x1.fffffep127f); }
 

@@ -42,8 +42,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                            const Label* __restrict__ labels, RowLayout label_layout,
                            i64 ignore_index, const float* __restrict__ statistics, i64 rows,
                            i64 first_word, i64 words, i64 width, i64 parts, i64 vocab_size,
-                           float smoothing, float z_coeff, const float* __restrict__ coefficients,
-                           Logit* grad, i64 grad_stride) {
+                           Number<kLabelSmoothingOnDevice> label_smoothing,
+                           Number<kZCoeffOnDevice> z_coeff, Logit* grad, i64 grad_stride) {
   const u32 row = blockIdx.x / static_cast<u32>(parts), part = blockIdx.x % static_cast<u32>(parts);
   const Logit* x = logits + logit_layout.offset_of(row);
   Logit* dx = grad + row * grad_stride;  // the plan has made sure that its head is x's
@@ -52,14 +52,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const i64 label = labels[label_layout.offset_of(row)];
   const float g = loss_grad[loss_grad_layout.offset_of(row)];
   const float shift = statistics[row], exp_sum = statistics[rows + row];
-  const Coefficients by(coefficients, smoothing, z_coeff);
+  const float smoothing = label_smoothing, z = z_coeff;
   if (label == ignore_index || g == 0.0f) return store_zeros(own, dx);
 
   const RowGradient gradient = {
       shift,
-      __fdividef(g * (1.0f + 2.0f * by.z * (shift + __logf(exp_sum))), exp_sum),
-      __fdividef(g * by.smoothing, to_float(vocab_size)),
-      g * (1.0f - by.smoothing),
+      __fdividef(g * (1.0f + 2.0f * z * (shift + __logf(exp_sum))), exp_sum),
+      __fdividef(g * smoothing, to_float(vocab_size)),
+      g * (1.0f - smoothing),
       label >= first_word && label < first_word + words ? static_cast<int>(label - first_word) : -1,
       static_cast<int>(words)};
 

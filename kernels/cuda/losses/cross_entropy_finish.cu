@@ -6,9 +6,10 @@
 extern "C" __global__ void __launch_bounds__(kThreads)
     cross_entropy_finish(const float* summaries, i64 parts, i64 part_stride, i64 rows,
                          const Label* labels, RowLayout label_layout, i64 ignore_index,
-                         i64 allow_unknown_labels, i64 vocab_size, float smoothing, float z_coeff,
-                         const float* coefficients, float* merged, float* losses, float* statistics,
-                         i64* argmax) {
+                         i64 allow_unknown_labels, i64 vocab_size,
+                         Number<kLabelSmoothingOnDevice> label_smoothing,
+                         Number<kZCoeffOnDevice> z_coeff, float* merged, float* losses,
+                         float* statistics, i64* argmax) {
   wait_for_previous_kernel();
   const i64 row = grid_thread();
   if (row >= rows) return;
@@ -19,16 +20,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   if (merged != nullptr) return whole.store(merged, 0, rows, row);
 
-  const Coefficients by(coefficients, smoothing, z_coeff);
+  const float smoothing = label_smoothing;
   const float shift = shift_for(whole.largest), log_sum = logf(whole.exp_sum);
   const i64 label = labels[label_layout.offset_of(row)];
   if (allow_unknown_labels && (label < 0 || label >= vocab_size)) whole.label_logit = shift;
   float loss = (shift - whole.label_logit) + log_sum;
-  if (by.smoothing != 0.0f) {
+  if (smoothing != 0.0f) {
     const float uniform = (shift - whole.logit_sum / to_float(vocab_size)) + log_sum;
-    loss = (1.0f - by.smoothing) * loss + by.smoothing * uniform;
+    loss = (1.0f - smoothing) * loss + smoothing * uniform;
   }
-  loss += by.z * (shift + log_sum) * (shift + log_sum);
+  loss += z_coeff * (shift + log_sum) * (shift + log_sum);
   const bool is_ignored = label == ignore_index;
   losses[row] = is_ignored ? 0.0f : loss;
 

@@ -4,7 +4,7 @@
 extern "C" __global__ void __launch_bounds__(kThreads)
     mtp_backward(const float* __restrict__ loss_grad, const Mask* __restrict__ mask, i64 tokens,
                  const Count* __restrict__ counts, const Count* __restrict__ main_count,
-                 float factor, Loss* __restrict__ losses_grad) {
+                 Number<kFactorOnDevice> factor, Loss* __restrict__ losses_grad) {
   const int depth = blockIdx.y;
   const Count count = counts[depth];
   const float grad = *loss_grad * factor_with(main_count, factor) / divisor_of(count);

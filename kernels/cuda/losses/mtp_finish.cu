@@ -4,7 +4,7 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     mtp_finish(const float* sums, i64 parts, i64 depths, const Count* counts,
-               const Count* main_count, float factor, float* loss, float* means) {
+               const Count* main_count, Number<kFactorOnDevice> factor, float* loss, float* means) {
   wait_for_previous_kernel();
   float sum_of_means = 0.0f;
 #pragma unroll 1

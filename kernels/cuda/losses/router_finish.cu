@@ -92,8 +92,9 @@ DEVICE bool arrives_last(int* ticket) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     router_finish(const Count* count_parts, i64 count_part_count, const float* score_sums,
                   const float* square_sums, i64 parts, float* shares, int* ticket, i64* running,
-                  i64 update_running, i64 topk, float aux_coeff, float z_coeff, float* aux,
-                  float* z, i64* counts, float* weights) {
+                  i64 update_running, i64 topk, Number<kAuxCoeffOnDevice> aux_coeff,
+                  Number<kZCoeffOnDevice> z_coeff, float* aux, float* z, i64* counts,
+                  float* weights) {
   wait_for_previous_kernel();
   const int expert = blockIdx.x * kWarpSize + threadIdx.x % kWarpSize;
   const bool is_expert = expert < kExperts;

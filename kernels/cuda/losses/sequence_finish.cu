@@ -5,7 +5,8 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     sequence_finish(const i64* counts, i64 sequences, const float* sums, i64 parts, i64 topk,
-                    float aux_coeff, float z_coeff, float* aux, float* z, float* weights) {
+                    Number<kAuxCoeffOnDevice> aux_coeff, Number<kZCoeffOnDevice> z_coeff,
+                    float* aux, float* z, float* weights) {
   wait_for_previous_kernel();
   const i64 cells = sequences * kExperts;
   const i64* const lengths = counts + cells;

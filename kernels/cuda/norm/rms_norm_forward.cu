@@ -5,6 +5,7 @@
 // that more threads fit on an SM and more loads are in flight. Only a row of several slabs is read
 // twice.
 #include "common/dependent_launch.cuh"
+#include "common/numbers.cuh"
 #include "norm/formulas.cuh"
 #include "norm/row_address.cuh"
 #include "norm/row_team.cuh"
@@ -17,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     rms_norm_forward(const Input* x, Strides x_strides, const Residual* residual,
                      Strides residual_strides, const Gate* gate, Strides gate_strides,
                      const Weight* weight, Output* y, float* rstd_out, Normalized* sum_out,
-                     Shape shape, float eps, const float* eps_tensor) {
+                     Shape shape, Number<kEpsOnDevice> eps) {
   __shared__ WarpSums scratch[kTeamRows];
 
   // A team repeats the last row in place of those past the end, since it must join the barrier.
@@ -57,11 +58,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
   row_means(squares, scratch);
   if (!rows[0].is_live) return;
-  if constexpr (kHasEpsTensor) eps = *eps_tensor;
+  const float eps_value = eps;
   float rstd[kTeamRows];
 #pragma unroll
   for (int r = 0; r < kTeamRows; ++r) {
-    rstd[r] = rsqrtf(squares[r] + eps);
+    rstd[r] = rsqrtf(squares[r] + eps_value);
     if (rank_in_team() == 0 && rows[r].is_live) rstd_out[rows[r].number] = rstd[r];
   }
 

@@ -3,6 +3,7 @@
 //
 // A row has the same team and order of summation as in rms_norm_forward, and so the same bits.
 #include "common/dependent_launch.cuh"
+#include "common/numbers.cuh"
 #include "norm/row_address.cuh"
 #include "norm/slabs.cuh"
 #include "quantized/cast.cuh"
@@ -32,8 +33,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     quantized_norm_rows(const Input* x, Strides x_strides, const Residual* residual,
                         Strides residual_strides, const Weight* weight, const float* scale,
                         float* amax, Fp8* data, ScaleInv* scale_inv, float* rstd_out,
-                        Normalized* sum_out, Shape shape, float eps, const float* eps_tensor,
-                        float amax_epsilon, float largest_scale) {
+                        Normalized* sum_out, Shape shape, Number<kEpsOnDevice> eps,
+                        Number<kAmaxEpsilonOnDevice> amax_epsilon, float largest_scale) {
   constexpr bool kHasBlocks = kSpan > 0 && kWritesRowwise, kIsDelayed = !kSpan && kWritesRowwise;
   __shared__ WarpSums scratch;
   if constexpr (kLaunchesDependents) launch_dependents();
@@ -59,13 +60,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       store(sum_out + row * kHidden, position, h[i]);
     }
   }
-  const float rstd = rsqrtf(row_mean(squares, scratch) + (kHasEpsTensor ? *eps_tensor : eps));
+  const float rstd = rsqrtf(row_mean(squares, scratch) + eps);
   if (rank_in_team() == 0 && is_live) rstd_out[row] = rstd;
   if constexpr (kSpan > 0 && !kWritesRowwise) return;
 
   // Its output. The slab that was read last is still in registers.
   const BlockScales<false> scales = {scale_inv, u64(shape.rows), kHidden};
   const int earlier = !kSpan && threadIdx.x == 0 ? *reinterpret_cast<volatile int*>(amax) : 0;
+  const ScaleLimits limits = {amax_epsilon, largest_scale};
   float largest = 0;
 #pragma unroll 1
   for (int slab = kSlabs - 1; slab >= 0; --slab) {
@@ -90,8 +92,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         }
       }
       if constexpr (kHasBlocks) {
-        const Scale of_block =
-            scale_for(warp_larger_or_nan<kSpanLanes>(largest), {amax_epsilon, largest_scale});
+        const Scale of_block = scale_for(warp_larger_or_nan<kSpanLanes>(largest), limits);
         factor = of_block.factor;
         if (rank_in_team() % kSpanLanes == 0) {
           scales.store(row, u32(chunk(first).column) / (kSpanChunks * kChunk), of_block.inverse);

@@ -1,6 +1,7 @@
 // The copies whose scales depend on other rows: the columnwise copy of a block recipe, and both
 // copies of current scaling. It makes y again from h and rstd, so y is never stored.
 #include "common/dependent_launch.cuh"
+#include "common/numbers.cuh"
 #include "norm/row_address.cuh"
 #include "quantized/cast.cuh"
 #include "quantized/patch.cuh"
@@ -65,11 +66,11 @@ DEVICE Floats scale_columns(const PatchOutput& y, const Patch& patch, BlockScale
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     quantized_norm_tiles(const Normalized* x, Strides x_strides, const Weight* weight,
                          const float* rstds, const float* amax, Fp8* data, Fp8* columnwise_data,
-                         ScaleInv* scale_inv, Shape shape, i64 rows, float amax_epsilon,
-                         float largest_scale) {
+                         ScaleInv* scale_inv, Shape shape, i64 rows,
+                         Number<kAmaxEpsilonOnDevice> amax_epsilon, float largest_scale) {
   const Patch patch = Patch::of_this_thread();
-  const ScaleLimits limits = {amax_epsilon, largest_scale};
   wait_for_previous_kernel();
+  const ScaleLimits limits = {amax_epsilon, largest_scale};
 
   Packed<Normalized> h[kPatchRows];
   float rstd[kPatchRows];

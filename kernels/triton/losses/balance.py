@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 
 from ..common.block import block_start, grid_size
+from ..common.numbers import value_of
 
 
 @triton.jit
 def balance_scale(token_total: "tl.tensor | None", factor: tl.tensor) -> tl.tensor:
     """factor / token_total^2, or 0 for no tokens. If it is None, the factor already holds it."""
+    factor = value_of(factor)
     if token_total is not None:
         tokens = tl.load(token_total).to(tl.float32)
         factor = tl.where(tokens == 0, 0.0, factor / tokens / tokens)

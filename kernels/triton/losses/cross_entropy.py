@@ -20,16 +20,6 @@ def offset_of(row: tl.tensor, layout: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def coefficients_of(
-    tensor: "tl.tensor | None", smoothing: tl.tensor, z_coeff: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A compiled graph passes numbers that change from step to step in a tensor, which wins."""
-    if tensor is not None:
-        smoothing, z_coeff = tl.load(tensor), tl.load(tensor + 1)
-    return smoothing, z_coeff
-
-
-@triton.jit
 def shift_for(largest: tl.tensor) -> tl.tensor:
     """What is subtracted before exp. It is never -inf, so that -inf logits give 0, not NaN."""
     return tl.maximum(largest, -3.4028234663852886e38)

@@ -8,15 +8,8 @@
 import triton
 import triton.language as tl
 
-from .cross_entropy import (
-    aligned,
-    batch_place,
-    coefficients_of,
-    load_batch,
-    offset_of,
-    row_part,
-    shifted_exp,
-)
+from ..common.numbers import value_of
+from .cross_entropy import aligned, batch_place, load_batch, offset_of, row_part, shifted_exp
 
 
 @triton.jit
@@ -49,9 +42,8 @@ def cross_entropy_backward(
     width: tl.tensor,
     parts: tl.tensor,
     vocab_size: tl.tensor,
-    smoothing: tl.tensor,
+    label_smoothing: tl.tensor,
     z_coeff: tl.tensor,
-    coefficients: "tl.tensor | None",
     grad: tl.tensor,
     grad_stride: tl.tensor,
     config: tl.constexpr,
@@ -64,7 +56,7 @@ def cross_entropy_backward(
     label = tl.load(labels + offset_of(row, label_layout)).to(tl.int64)
     g = tl.load(loss_grad + offset_of(row, loss_grad_layout))
     shift, exp_sum = tl.load(statistics + row), tl.load(statistics + rows + row)
-    smoothing, z_coeff = coefficients_of(coefficients, smoothing, z_coeff)
+    smoothing, z_coeff = value_of(label_smoothing), value_of(z_coeff)
     has_label = (label >= first_word) & (label < first_word + words)
     is_zero = (label == ignore_index) | (g == 0)  # such a row is all padding, and is not read
     label = tl.where(has_label, label - first_word, -1).to(tl.int32)

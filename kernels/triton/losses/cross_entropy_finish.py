@@ -5,14 +5,8 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import wait_for_previous_kernel
-from .cross_entropy import (
-    NO_COLUMN,
-    coefficients_of,
-    offset_of,
-    shift_for,
-    shifted_exp,
-    store_summary,
-)
+from ..common.numbers import value_of
+from .cross_entropy import NO_COLUMN, offset_of, shift_for, shifted_exp, store_summary
 
 
 @triton.jit
@@ -26,9 +20,8 @@ def cross_entropy_finish(
     ignore_index: tl.tensor,
     allow_unknown_labels: tl.tensor,
     vocab_size: tl.tensor,
-    smoothing: tl.tensor,
+    label_smoothing: tl.tensor,
     z_coeff: tl.tensor,
-    coefficients: "tl.tensor | None",
     merged: "tl.tensor | None",
     losses: "tl.tensor | None",
     statistics: "tl.tensor | None",
@@ -59,7 +52,7 @@ def cross_entropy_finish(
         summary = largest, exp_sum, logit_sum, label_logit, first_largest
         store_summary(merged + row, rows, summary, is_row)
     if losses is not None and statistics is not None:
-        smoothing, z_coeff = coefficients_of(coefficients, smoothing, z_coeff)
+        smoothing, z_coeff = value_of(label_smoothing), value_of(z_coeff)
         shift, log_sum = shift_for(largest), tl.log(exp_sum)
         label = tl.load(labels + offset_of(row, label_layout), is_row)
         is_unknown = (label < 0) | (label >= vocab_size)

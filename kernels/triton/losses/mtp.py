@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ..common.numbers import value_of
+
 
 @triton.jit
 def is_malformed(count: tl.tensor) -> tl.tensor:
@@ -26,6 +28,7 @@ def weighted(value: tl.tensor, weight: tl.tensor) -> tl.tensor:
 @triton.jit
 def factor_with(main_count: "tl.tensor | None", factor: tl.tensor) -> tl.tensor:
     """In per-token mode the loss is multiplied by the main loss's token count."""
+    factor = value_of(factor)
     if main_count is not None:
         factor *= tl.load(main_count).to(tl.float32)
     return factor

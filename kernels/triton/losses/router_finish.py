@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ..common.block import sum_of
 from ..common.dependent_launch import wait_for_previous_kernel
-from ..common.numbers import at_least_one
+from ..common.numbers import at_least_one, value_of
 from .router_rows import tile_width
 
 COLUMNS = tl.constexpr(32)
@@ -65,7 +65,7 @@ def router_finish(
         load += tl.load(running + expert, is_expert, other=0)
         total_load += sum_of(running, EXPERTS, 1, tl.int64, THREADS)
 
-    per_load = aux_coeff / at_least_one(tokens) / at_least_one(total_load)
+    per_load = value_of(aux_coeff) / at_least_one(tokens) / at_least_one(total_load)
     tl.store(counts + expert, count, is_expert)
     tl.store(weights + expert, per_load * (EXPERTS * load - total_load).to(tl.float32), is_expert)
     tl.store(shares + tl.program_id(0), tl.sum((EXPERTS * load).to(tl.float32) * score_sum))
@@ -74,7 +74,7 @@ def router_finish(
     if tl.atomic_add(ticket, 1, sem="acq_rel") == tl.num_programs(0) - 1:
         block = tl.arange(0, COLUMNS)
         share = tl.load(shares + block, block < tl.num_programs(0), other=0.0, volatile=True)
-        per_square = z_coeff / at_least_one(tokens)
+        per_square = value_of(z_coeff) / at_least_one(tokens)
         tl.store(aux, per_load * tl.sum(share))
         tl.store(z, per_square * sum_of(square_sums, parts, 1, tl.float32, THREADS))
         tl.store(weights + EXPERTS, 2.0 * per_square)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..common.block import block_start, grid_size, sum_of
 from ..common.dependent_launch import wait_for_previous_kernel
-from ..common.numbers import at_least_one
+from ..common.numbers import at_least_one, value_of
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def sequence_finish(
     for first in range(0, sequences, THREADS):
         sequence = first + tl.arange(0, THREADS)
         non_empty += (tl.load(lengths + sequence, sequence < sequences, other=0) > 0).to(tl.int64)
-    per_sequence = aux_coeff * nan_if_bad_ids / at_least_one(topk * tl.sum(non_empty))
+    per_sequence = value_of(aux_coeff) * nan_if_bad_ids / at_least_one(topk * tl.sum(non_empty))
 
     for first in range(block_start(THREADS), cells, grid_size(THREADS)):
         cell = first + tl.arange(0, THREADS)
@@ -44,7 +44,7 @@ def sequence_finish(
 
     if tl.program_id(0) == 0:
         tokens = sum_of(lengths, sequences, 1, tl.int64, THREADS)
-        per_square = z_coeff * nan_if_bad_ids / at_least_one(tokens)
+        per_square = value_of(z_coeff) * nan_if_bad_ids / at_least_one(tokens)
         tl.store(aux, per_sequence * EXPERTS * sum_of(sums, parts, 1, tl.float32, THREADS))
         tl.store(z, per_square * sum_of(sums + parts, parts, 1, tl.float32, THREADS))
         tl.store(weights + cells, 2.0 * per_square)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import wait_then_launch_dependents
+from ..common.numbers import value_of
 from .formulas import activation_of, rounded_if_asked, rounded_xhat
 from .statistic import load_slab, row_statistic
 from .tiles import load_gamma, load_packed, piece_columns, store_tile
@@ -42,7 +43,6 @@ def rms_norm_forward(
     sum_out: "tl.tensor | None",
     shape: tl.tuple,
     eps: tl.tensor,
-    eps_tensor: "tl.tensor | None",
     config: tl.constexpr,
 ) -> None:
     """One program takes one slab of its rows at a time. Only a wider row is read twice."""
@@ -53,8 +53,7 @@ def rms_norm_forward(
     else:
         inputs = x, x_strides, residual, residual_strides
     wait_then_launch_dependents(config.wait)
-    if eps_tensor is not None:
-        eps = tl.load(eps_tensor)
+    eps = value_of(eps)
 
     if config.gates_last and config.hidden <= SLAB:  # with x, to save a trip to memory
         gates = _load_gates(gate, gate_strides, rows, 0, shape, config)

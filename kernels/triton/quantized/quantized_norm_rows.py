@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import launch_dependents
+from ..common.numbers import value_of
 from ..norm.statistic import load_slab, row_statistic
 from ..norm.tiles import load_gamma, piece_columns, store_tile
 from .cast import output_of, to_fp8
@@ -50,7 +51,6 @@ def quantized_norm_rows(
     sum_out: "tl.tensor | None",
     shape: tl.tuple,
     eps: tl.tensor,
-    eps_tensor: "tl.tensor | None",
     amax_epsilon: tl.tensor,
     largest_scale: tl.tensor,
     config: tl.constexpr,
@@ -59,10 +59,9 @@ def quantized_norm_rows(
     SLAB: tl.constexpr = config.pieces * config.columns
     rows = tl.program_id(0).to(tl.int64) * config.rows + tl.arange(0, config.rows)
     inputs = x, x_strides, residual, residual_strides
-    limits = amax_epsilon, largest_scale
+    limits = value_of(amax_epsilon), largest_scale
     launch_dependents(config.launches_dependents)
-    if eps_tensor is not None:
-        eps = tl.load(eps_tensor)
+    eps = value_of(eps)
     if amax is not None:
         # Floats that are not negative are ordered like their bits.
         amax_bits = amax.to(tl.pointer_type(tl.int32))

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..common.dependent_launch import wait_for_previous_kernel
+from ..common.numbers import value_of
 from ..norm.tiles import load_rstd, load_tile, store_tile
 from .cast import output_of, to_fp8
 from .scales import block_amax, scale_for, store_block_scales
@@ -46,8 +47,8 @@ def quantized_norm_tiles(
 ) -> None:
     """With a block recipe, a tile is one block high."""
     down, own_rows, columns = own_tile(config)
-    limits = amax_epsilon, largest_scale
     wait_for_previous_kernel(config.wait)
+    limits = value_of(amax_epsilon), largest_scale
     h = load_tile(x, x_strides, own_rows, columns, shape, config)
     rstd = load_rstd(rstds, own_rows, shape)
     y = output_of(h, rstd, _gamma_for_each_row(weight, columns, config), config)

@@ -24,11 +24,14 @@ _Stock: Any = find_stock_norm("common:RMSNorm")
 
 
 @spmd_types.register_decomposition(RMSNormFunction)
-def _shards_like(x: Tensor, residual: Tensor | None, weight: Tensor | None, settings: Any) -> Any:
+def _shards_like(
+    x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor | None, settings: Any
+) -> Any:
     """Tells `debug.spmd_typechecking` how results are sharded. Its values are never computed."""
     # Detached, or checkpointing would count tensors that a recomputation does not save.
     total = x.detach() if residual is None else x.detach() + residual.detach()
-    y = total * (total * total).sum(-1, keepdim=True).rsqrt()
+    y = total if gate is None else total * gate.detach()
+    y = y * (y * y).sum(-1, keepdim=True).rsqrt()
     y = y if weight is None else y * weight.detach()
     return (y, total) if RMSNormFunction.returns_sum(settings) else y
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import spmd_types
 from torch import Tensor
 from torchtitan.models import common
 
@@ -11,20 +10,12 @@ from pytriton_ops.integrations.torchtitan.fused_norm import (
     find_stock_norm,
     register_override,
 )
-from pytriton_ops.norm import GatedRMSNormFunction, gated_rms_norm
+from pytriton_ops.norm import gated_rms_norm
 
 __all__ = ["FusedRMSNormGated", "fused_gated_norm"]
 
 _Stock: Any = find_stock_norm("common:GatedRMSNorm", "qwen3_5.model:RMSNormGated")
 _SILU, _SIGMOID = getattr(common, "SiLU", None), getattr(common, "Sigmoid", None)
-
-
-@spmd_types.register_decomposition(GatedRMSNormFunction)
-def _shards_like(x: Tensor, gate: Tensor, weight: Tensor | None, _settings: Any) -> Tensor:
-    """Tells `debug.spmd_typechecking` how the result is sharded. Its values are never computed."""
-    y = x.detach() * gate.detach()
-    y = y * (y * y).sum(-1, keepdim=True).rsqrt()
-    return y if weight is None else y * weight.detach()
 
 
 class FusedRMSNormGated(FusedNorm, _Stock, stock=_Stock):

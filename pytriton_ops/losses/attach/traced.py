@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pytriton_ops.runtime import backward_pass
+from pytriton_ops.runtime.floats import as_tensor
 from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL, keep_by_reference, pin_address
 
 
@@ -20,8 +21,8 @@ def attach_loss(
 ) -> Sequence[Tensor]:
     if isinstance(scale, Tensor):
         pin_address(scale)
-    else:  # the compiler keeps a float symbolic in arithmetic, but not in torch.full
-        scale = torch.ones((), dtype=torch.float64, device=loss.device) * scale
+    else:
+        scale = as_tensor(scale, loss)
     if as_operator:
         return _attach_loss(outputs, loss, scale)
     if not _needs_gradient(loss, *outputs):

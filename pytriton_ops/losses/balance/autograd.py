@@ -8,17 +8,22 @@ from torch import Tensor
 from pytriton_ops.losses.balance import plan, torch_backend
 from pytriton_ops.losses.balance.problem import BackwardProblem, ForwardProblem
 from pytriton_ops.runtime.operator import Operator, Results
+from pytriton_ops.runtime.schema import Entry
 
 forward = Operator(
-    "balance_forward",
     ForwardProblem,
+    Entry("balance_forward", "probs counts total tokens factor backend factor_tensor"),
     results=1,
     plan=plan.forward,
     plain=torch_backend.forward,
     labels={"counts": "tokens_per_expert", "total": "total_num_tokens"},
 )
 backward = Operator(
-    "balance_backward", BackwardProblem, results=1, plan=plan.backward, plain=torch_backend.backward
+    BackwardProblem,
+    Entry("balance_backward", "loss_grad counts total rows tokens factor backend factor_tensor"),
+    results=1,
+    plan=plan.backward,
+    plain=torch_backend.backward,
 )
 
 

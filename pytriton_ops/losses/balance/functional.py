@@ -1,12 +1,11 @@
 """The balance loss from scores and counts that the caller already has, with TE's signature."""
 
-import torch
 from torch import Tensor
 
 from pytriton_ops.losses.balance.autograd import forward
 from pytriton_ops.runtime.backends import Backend
-from pytriton_ops.runtime.checks import check_integer, check_is_tensor, check_number
-from pytriton_ops.runtime.symbolic import is_symbolic
+from pytriton_ops.runtime.checks import check_integer, check_is_tensor
+from pytriton_ops.runtime.floats import checked_float
 
 
 def fused_moe_aux_loss(
@@ -37,7 +36,6 @@ def fused_moe_aux_loss(
     check_is_tensor("probs", probs)
     check_integer("num_experts", num_experts, 1)
     check_integer("topk", topk, 1)
-    check_number("coeff", coeff)
     if probs.dim() != 2 or probs.shape[1] == 0 or probs.shape[1] % num_experts:
         raise ValueError(
             f"probs has shape {tuple(probs.shape)}; "
@@ -48,9 +46,5 @@ def fused_moe_aux_loss(
     else:
         check_integer("total_num_tokens", total_num_tokens, 0)
         total, tokens = None, total_num_tokens
-    if is_symbolic(coeff):  # into the counts, so that the loss is still rounded once
-        check_is_tensor("tokens_per_expert", tokens_per_expert)
-        dtype = torch.promote_types(probs.dtype, torch.float32)
-        tokens_per_expert, coeff = tokens_per_expert.detach().to(dtype) * coeff, 1.0
-    factor = float(coeff) * num_experts / topk
+    factor = checked_float("coeff", coeff, probs) * num_experts / topk
     return forward(probs, tokens_per_expert, total, tokens, factor, backend)[0]

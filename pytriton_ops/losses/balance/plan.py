@@ -12,7 +12,7 @@ from pytriton_ops.losses.balance.problem import (
     per_tokens_squared,
 )
 from pytriton_ops.runtime.plan import Kernel, Plan
-from pytriton_ops.runtime.problem import Number, TensorInfo
+from pytriton_ops.runtime.problem import TensorInfo
 
 
 def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
@@ -72,5 +72,5 @@ def _matrix(problem: BalanceProblem, plan: Plan, matrix: TensorInfo) -> dict[str
 
 
 def _scale(problem: BalanceProblem, plan: Plan) -> dict[str, Any]:
-    factor = plan.on_host(per_tokens_squared, problem.factor, problem.tokens)
-    return {"total": problem.total, "factor": Number(factor)}
+    factor = plan.derived(per_tokens_squared, problem.factor, problem.tokens)
+    return {"total": problem.total, "factor": factor}

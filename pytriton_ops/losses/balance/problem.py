@@ -9,6 +9,7 @@ import torch
 
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import FLOATS, INDICES, check_info, check_scalar
+from pytriton_ops.runtime.floats import Float
 from pytriton_ops.runtime.problem import Integer, Like, Number, Problem, TensorInfo, float64_among
 
 
@@ -63,5 +64,5 @@ class BackwardProblem(BalanceProblem):
         return (Like((self.rows, *self.counts.shape), self.loss_grad.dtype),)
 
 
-def per_tokens_squared(factor: float, tokens: int) -> float:
-    return factor / tokens / tokens if tokens else 0.0
+def per_tokens_squared(factor: Float, tokens: int) -> Float:
+    return factor / tokens / tokens if tokens else abs(factor) * 0.0

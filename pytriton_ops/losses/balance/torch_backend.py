@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pytriton_ops.losses.balance.problem import BackwardProblem, ForwardProblem, per_tokens_squared
+from pytriton_ops.runtime.floats import Float
 from pytriton_ops.runtime.problem import arithmetic_dtype
 
 
@@ -24,9 +24,9 @@ def backward(
     return (row.to(loss_grad.dtype).repeat(problem.rows, 1),)
 
 
-def _scale(like: Tensor, total: Tensor | None, tokens: int, factor: float) -> Tensor:
+def _scale(like: Tensor, total: Tensor | None, tokens: int, factor: Float) -> Tensor:
     factor = per_tokens_squared(factor, tokens)
     if total is None:
-        return torch.full((), factor, dtype=like.dtype, device=like.device)
+        return like.new_ones(()) * factor
     total = total.detach().to(like.dtype).reshape(())
     return (factor / total / total).masked_fill(total == 0, 0)

@@ -17,44 +17,62 @@ from pytriton_ops.runtime.delivery import Delivery, split_destination
 from pytriton_ops.runtime.gradient_sink import Into
 from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL
 from pytriton_ops.runtime.operator import Operator, Results
+from pytriton_ops.runtime.schema import Entry, Retired
+
+_SETTINGS = """labels label_smoothing z_coeff coefficients ignore_index vocab_start vocab_size
+    backend"""
+_TENSORS = "label_smoothing_tensor z_coeff_tensor"
+_FORWARD = f"{_SETTINGS} return_argmax group_name allow_unknown_labels {_TENSORS}"
+_LINEAR_BACKWARD = f"{_SETTINGS} wants_hidden wants_weight {_TENSORS}"
+_RETIRED = {
+    "coefficients": Retired(
+        "Tensor?", None, lambda both: dict(zip(_TENSORS.split(), both.unbind(), strict=True))
+    )
+}
 
 forward = Operator(
-    "cross_entropy_forward",
     ForwardProblem,
+    Entry("cross_entropy_forward", f"logits {_FORWARD}"),
     results=3,
     plan=plan.forward,
     plain=torch_backend.forward,
+    retired=_RETIRED,
 )
 backward = Operator(
-    "cross_entropy_backward",
     BackwardProblem,
+    Entry("cross_entropy_backward", f"loss_grad statistics logits {_SETTINGS} {_TENSORS}"),
     results=1,
     plan=plan.backward,
     plain=torch_backend.backward,
+    retired=_RETIRED,
 )
 linear_forward = Operator(
-    "linear_cross_entropy_forward",
     LinearForwardProblem,
+    Entry("linear_cross_entropy_forward", f"hidden weight weight_grad_into {_FORWARD}"),
     results=3,
     plan=plan.linear_forward,
     plain=torch_backend.linear_forward,
+    retired=_RETIRED,
 )
-_LINEAR_BACKWARD: dict[str, Any] = {
-    "problem": LinearBackwardProblem,
-    "results": 2,
-    "plan": plan.linear_backward,
-    "plain": torch_backend.linear_backward,
-}
 linear_backward = Operator(
-    "linear_cross_entropy_backward", without=["weight_grad_into"], **_LINEAR_BACKWARD
-)
-linear_backward_into = Operator(
-    "linear_cross_entropy_backward_into",
+    LinearBackwardProblem,
+    Entry(
+        "linear_cross_entropy_backward",
+        f"loss_grad statistics hidden weight {_LINEAR_BACKWARD}",
+        without=["weight_grad_into"],
+    ),
+    Entry(
+        "linear_cross_entropy_backward_into",
+        f"loss_grad statistics hidden weight weight_grad_into {_LINEAR_BACKWARD}",
+        tags=[RUNS_ON_EVERY_CALL],
+    ),
+    results=2,
+    plan=plan.linear_backward,
+    plain=torch_backend.linear_backward,
     mutates={"weight_grad_into": "Tensor(a!)"},
-    tags=[RUNS_ON_EVERY_CALL],
-    **_LINEAR_BACKWARD,
+    retired=_RETIRED,
 )
-_linear_backward_to_sink = Delivery(linear_backward, linear_backward_into, "wants_weight")
+_linear_backward_to_sink = Delivery(linear_backward, "wants_weight")
 
 
 @forward.derivative
@@ -65,7 +83,9 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor | None, *_: None) -> Any:
-        grad = None if loss_grad is None else backward(loss_grad, *_saved(ctx))[0]
+        grad = None
+        if loss_grad is not None:
+            (grad,) = backward(loss_grad, *ctx.saved_tensors, *ctx.settings)
         return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
@@ -86,19 +106,13 @@ class LinearCrossEntropy(torch.autograd.Function):
 
 
 def _saving(ctx: Any, results: Results, inputs: list[Tensor], *arguments: Any) -> Results:
-    labels, smoothing, z_coeff, coefficients, options, _return_argmax, _group_name = arguments
+    labels, smoothing, z_coeff, options, _return_argmax, _merging = arguments
     _, statistics, _ = results
-    ctx.save_for_backward(statistics, *inputs, labels, coefficients)
+    ctx.save_for_backward(statistics, *inputs, labels)
     ctx.settings = smoothing, z_coeff, options
     ctx.mark_non_differentiable(statistics)
     ctx.set_materialize_grads(False)
     return results
-
-
-def _saved(ctx: Any) -> tuple[Any, ...]:
-    """In the order of a backward half's arguments."""
-    (*tensors, coefficients), (smoothing, z_coeff, options) = ctx.saved_tensors, ctx.settings
-    return *tensors, smoothing, z_coeff, coefficients, options
 
 
 def _linear_gradients(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -107,7 +121,8 @@ def _linear_gradients(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, Tenso
         edges = zip(wanted, ctx.next_functions, strict=False)
         wanted = [is_needed and backward_pass.wants(node) for is_needed, (node, _) in edges]
     wants_hidden, wants_weight = wanted
-    arguments = loss_grad, *_saved(ctx), *wanted
+    statistics, hidden, weight, labels = ctx.saved_tensors
+    arguments = loss_grad, statistics, hidden, weight, None, labels, *ctx.settings, *wanted
     if ctx.into is None or not wants_weight:
         hidden_grad, weight_grad = linear_backward(*arguments)
     else:

@@ -1,6 +1,5 @@
 """Each token's cross entropy over a vocabulary, which ranks may share out."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,17 +9,20 @@ from torch import Tensor
 from pytriton_ops.losses.cross_entropy import autograd
 from pytriton_ops.losses.cross_entropy.problem import Merging, Options
 from pytriton_ops.losses.indices import check_indices
-from pytriton_ops.norm.exact.exact_sum import ExactSum
 from pytriton_ops.runtime import watchers
 from pytriton_ops.runtime.autocast import is_autocast_on
 from pytriton_ops.runtime.backends import Backend
-from pytriton_ops.runtime.checks import check_integer, check_is_local, check_number, refuse_type
+from pytriton_ops.runtime.checks import check_integer, check_is_local, refuse_type
 from pytriton_ops.runtime.dtensors import has_dtensor
-from pytriton_ops.runtime.gradient_sink import GradientSink, check_into
+from pytriton_ops.runtime.floats import Float, checked_float
+from pytriton_ops.runtime.gradient_sink import (
+    GradientSink,
+    Into,
+    check_into,
+    pinned_buffer_of,
+    refuse_into,
+)
 from pytriton_ops.runtime.groups import check_group, name_of
-from pytriton_ops.runtime.live_tensors import pin_address
-from pytriton_ops.runtime.problem import arithmetic_dtype
-from pytriton_ops.runtime.symbolic import is_symbolic
 
 
 def cross_entropy(
@@ -202,40 +204,21 @@ def _options(
     return Options(ignore_index, 0, vocab_size, backend)
 
 
-def _coefficients(
-    smoothing: float, z_coeff: float, like: Tensor
-) -> tuple[float, float, Tensor | None]:
-    check_number("label_smoothing", smoothing)
-    check_number("z_coeff", z_coeff)
-    smoothing_changes, z_changes = is_symbolic(smoothing), is_symbolic(z_coeff)
-    if not smoothing_changes and not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing is {smoothing}; expected 0 to 1")
-    if not z_changes and not -math.inf < z_coeff < math.inf:
-        raise ValueError(f"z_coeff is {z_coeff}; expected a finite number")
-    if not smoothing_changes and not z_changes:
-        return float(smoothing), float(z_coeff), None
-    one = torch.ones((), dtype=arithmetic_dtype(like.dtype), device=like.device)
-    both = torch.stack([one * smoothing, one * z_coeff])
-    # A graph cannot raise for a number that it takes as an input, so a bad one makes the loss NaN.
-    return 0.0, 0.0, both.where((both[0] >= 0) & (both[0] <= 1) & both.isfinite(), torch.nan)
+def _coefficients(smoothing: float, z_coeff: float, like: Tensor) -> tuple[Float, Float]:
+    return (
+        checked_float("label_smoothing", smoothing, like, 0, 1),
+        checked_float("z_coeff", z_coeff, like),
+    )
 
 
-def _checked_destination(
-    into: Tensor | GradientSink | None, weight: Tensor
-) -> Tensor | GradientSink | None:
+def _checked_destination(into: Into, weight: Tensor) -> Into:
     if into is None:
         return None
-    if isinstance(into, ExactSum) or not isinstance(into, (Tensor, GradientSink)):
+    if not (isinstance(into, Tensor) or (isinstance(into, GradientSink) and not into.is_exact)):
         refuse_type("weight_grad_into", into, "a float32 tensor")
-    if obstacle := watchers.transform_obstacle():
-        raise RuntimeError(
-            f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
-        )
+    refuse_into(into, watchers.transform_obstacle())
     check_into(into, weight)
-    if isinstance(into, Tensor):
-        pin_address(into)
-        pin_address(weight)  # a compiled backward tells by it whether a pass wants this gradient
-    return into
+    return pinned_buffer_of(into, weight) if isinstance(into, Tensor) else into
 
 
 def _as_autocast_would(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from pytriton_ops.losses.cross_entropy.problem import (
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, Plan
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, Integer, Like, TensorInfo
+from pytriton_ops.runtime.rows import MAX_LEVELS, RowLayout
 
 _LOADS = 4  # that a thread has in flight: 64 bytes, of the widest
 _THREADS_PER_SM = 1280  # so 80 KiB are in flight per SM, and a thread may use 48 registers
@@ -26,7 +27,6 @@ _PART_BYTES = 2**16  # four rounds of loads, against which a block's reduction c
 _SHORT_ROW_BYTES, _SHORT_ROW_THREADS = 2**13, 64  # more threads would have nothing to load
 _FINISH_THREADS = 64  # one for each row, in small blocks that spread over the SMs
 _SUMMARY_FIELDS = 5
-_LEVELS = 3
 
 
 class Rows(NamedTuple):
@@ -38,17 +38,10 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, plan: Plan, info: TensorInfo, row_dims: int = 0) -> "Rows":
         """It is copied only if a row has gaps, or its leading dimensions do not merge enough."""
-        sizes: list[int] = []
-        strides: list[int] = []
-        for size, stride in list(zip(info.shape, info.strides, strict=True))[::-1][row_dims:]:
-            if sizes and stride == strides[-1] * sizes[-1]:
-                sizes[-1] *= size
-            elif size != 1:
-                sizes.append(size)
-                strides.append(stride)
-        if len(sizes) > _LEVELS or not info.is_dense(row_dims):
+        layout = RowLayout.of([info], info.shape[: len(info.shape) - row_dims])
+        if layout.levels > MAX_LEVELS or not info.is_dense(row_dims):
             return cls.of(plan, plan.copy(info), row_dims)
-        return cls(info, [*[*sizes, 1, 1][:2], *[*strides, 0, 0, 0][:_LEVELS]])
+        return cls(info, [*[*layout.sizes, 1][:2], *layout.strides(info)])
 
     def vector_shared_with(self, stride: int) -> int:
         """The widest access at which rows are in step with aligned ones that lie `stride` apart."""
@@ -120,7 +113,7 @@ class Scans:
             part_stride=stride,
             allow_unknown_labels=int(problem.merging.allow_unknown_labels),
             **_tokens(problem, self._labels),
-            **_coefficients(problem, self._plan),
+            **_coefficients(problem),
             **dict.fromkeys(["merged", "losses", "statistics", "argmax"]) | results,
         )
 
@@ -136,7 +129,7 @@ class Gradients:
             "loss_grad_layout": loss_grad.layout,
             "statistics": plan.dense(problem.statistics),
             **_tokens(problem, Rows.of(plan, problem.labels)),
-            **_coefficients(problem, plan),
+            **_coefficients(problem),
         }
 
     def write(self, logits: TensorInfo, words: slice, width: int, grad: TensorInfo) -> None:
@@ -199,10 +192,9 @@ def _tokens(problem: CrossEntropyProblem, labels: Rows) -> dict[str, Any]:
     }
 
 
-def _coefficients(problem: CrossEntropyProblem, plan: Plan) -> dict[str, Any]:
+def _coefficients(problem: CrossEntropyProblem) -> dict[str, Any]:
     return {
         "vocab_size": problem.options.vocab_size,
-        "smoothing": problem.label_smoothing,
+        "label_smoothing": problem.label_smoothing,
         "z_coeff": problem.z_coeff,
-        "coefficients": plan.dense(problem.coefficients),
     }

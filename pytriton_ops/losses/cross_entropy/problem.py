@@ -48,7 +48,6 @@ class CrossEntropyProblem(Problem):
     labels: TensorInfo
     label_smoothing: Number
     z_coeff: Number
-    coefficients: TensorInfo | None  # those two as a tensor, which then stands for them
     options: Options
 
     @property
@@ -72,7 +71,7 @@ class CrossEntropyProblem(Problem):
 
     @property
     def smooths(self) -> bool:
-        return self.coefficients is not None or not self.label_smoothing.is_zero
+        return not self.label_smoothing.is_zero
 
     @property
     def device(self) -> torch.device:
@@ -90,7 +89,6 @@ class CrossEntropyProblem(Problem):
     def _check_with(self, by_token: TensorInfo) -> None:
         check_info(by_token, FLOATS)
         check_info(self.labels, INDICES, by_token.device, by_token.shape[:-1])
-        check_info(self.coefficients, [arithmetic_dtype(self.dtype)], self.device, [2])
         check_integer("vocab_start", self.options.vocab_start, 0)
         check_integer("vocab_size", self.options.vocab_size, 1)
 
@@ -126,7 +124,6 @@ class ForwardProblem(LogitsProblem):
     labels: TensorInfo
     label_smoothing: Number
     z_coeff: Number
-    coefficients: TensorInfo | None
     options: Options
     return_argmax: bool
     merging: Merging
@@ -143,7 +140,6 @@ class BackwardProblem(LogitsProblem):
     labels: TensorInfo
     label_smoothing: Number
     z_coeff: Number
-    coefficients: TensorInfo | None
     options: Options
 
     def check(self) -> None:
@@ -192,7 +188,6 @@ class LinearForwardProblem(LinearProblem):
     labels: TensorInfo
     label_smoothing: Number
     z_coeff: Number
-    coefficients: TensorInfo | None
     options: Options
     return_argmax: bool
     merging: Merging
@@ -213,7 +208,6 @@ class LinearBackwardProblem(LinearProblem):
     labels: TensorInfo
     label_smoothing: Number
     z_coeff: Number
-    coefficients: TensorInfo | None
     options: Options
     wants_hidden: bool
     wants_weight: bool

@@ -1,7 +1,7 @@
 """Both forms of the cross entropy in plain operators, by the kernels' own steps."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from pytriton_ops.losses.cross_entropy.problem import (
     LinearForwardProblem,
     LinearProblem,
 )
+from pytriton_ops.runtime.floats import Float
 from pytriton_ops.runtime.groups import rank_in
 from pytriton_ops.runtime.problem import arithmetic_dtype
 
@@ -22,9 +23,9 @@ Forward = tuple[Tensor, Tensor, Tensor | None]
 Slices = Iterable[tuple[slice, Tensor]]  # some of this rank's words, and their logits
 
 
-def forward(problem: ForwardProblem, logits: Tensor, labels: Tensor, **numbers: Any) -> Forward:
+def forward(problem: ForwardProblem, logits: Tensor, labels: Tensor, **numbers: Float) -> Forward:
     words = slice(0, problem.words)
-    return _losses(problem, [(words, logits[..., words])], labels, *_coefficients(**numbers))
+    return _losses(problem, [(words, logits[..., words])], labels, **numbers)
 
 
 def linear_forward(
@@ -33,9 +34,9 @@ def linear_forward(
     weight: Tensor,
     weight_grad_into: Tensor | None,
     labels: Tensor,
-    **numbers: Any,
+    **numbers: Float,
 ) -> Forward:
-    return _losses(problem, _projected(problem, hidden, weight), labels, *_coefficients(**numbers))
+    return _losses(problem, _projected(problem, hidden, weight), labels, **numbers)
 
 
 def backward(
@@ -44,10 +45,10 @@ def backward(
     statistics: Tensor,
     logits: Tensor,
     labels: Tensor,
-    **numbers: Any,
+    **numbers: Float,
 ) -> tuple[Tensor]:
     words = slice(0, problem.words)
-    rows = _RowGradients.of(problem, loss_grad, statistics, labels, *_coefficients(**numbers))
+    rows = _RowGradients.of(problem, loss_grad, statistics, labels, **numbers)
     if _is_differentiated(loss_grad, logits):
         rows = rows.following([(words, logits[..., words])])
     grad = rows.of_logits(words, logits[..., words])
@@ -62,9 +63,9 @@ def linear_backward(
     weight: Tensor,
     weight_grad_into: Tensor | None,
     labels: Tensor,
-    **numbers: Any,
+    **numbers: Float,
 ) -> tuple[Tensor | None, Tensor | None]:
-    rows = _RowGradients.of(problem, loss_grad, statistics, labels, *_coefficients(**numbers))
+    rows = _RowGradients.of(problem, loss_grad, statistics, labels, **numbers)
     hidden = hidden.masked_fill(rows.is_zero, 0)  # or its NaN would reach the weight's gradient
     if _is_differentiated(loss_grad, hidden, weight):
         rows = rows.following(_projected(problem, hidden, weight))
@@ -88,10 +89,6 @@ def _is_differentiated(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
-def _coefficients(label_smoothing: float, z_coeff: float, coefficients: Tensor | None) -> Any:
-    return (label_smoothing, z_coeff) if coefficients is None else coefficients.unbind()
-
-
 def _projected(
     problem: LinearProblem, hidden: Tensor, weight: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
@@ -102,8 +99,8 @@ def _losses(
     problem: ForwardProblem | LinearForwardProblem,
     slices: Slices,
     labels: Tensor,
-    smoothing: Any,
-    z_coeff: Any,
+    label_smoothing: Float,
+    z_coeff: Float,
 ) -> Forward:
     whole = _merged(torch.stack([_summary(problem, *each, labels) for each in slices]))
     if name := problem.merging.group_name:
@@ -122,9 +119,10 @@ def _losses(
     losses = (shift - label_logit) + log_sum
     if problem.smooths:
         uniform = (shift - logit_sum / problem.options.vocab_size) + log_sum
-        smoothed = (1 - smoothing) * losses + smoothing * uniform
-        is_tensor = isinstance(smoothing, Tensor)  # which may be 0, and meet a logit of -inf
-        losses = smoothed.where(smoothing != 0, losses) if is_tensor else smoothed
+        smoothed = (1 - label_smoothing) * losses + label_smoothing * uniform
+        if isinstance(label_smoothing, Tensor):  # which may be 0, and meet a logit of -inf
+            smoothed = smoothed.where(label_smoothing != 0, losses)
+        losses = smoothed
     losses = losses + z_coeff * (shift + log_sum) * (shift + log_sum)
 
     # A label out of range makes the gradient NaN too, which a loss scaler will see.
@@ -180,8 +178,8 @@ class _RowGradients(NamedTuple):
     exp_sum: Tensor
     labels: Tensor
     is_zero: Tensor
-    smoothing: Any
-    z_coeff: Any
+    smoothing: Float
+    z_coeff: Float
 
     @classmethod
     def of(
@@ -190,14 +188,15 @@ class _RowGradients(NamedTuple):
         loss_grad: Tensor,
         statistics: Tensor,
         labels: Tensor,
-        *coefficients: Any,
+        label_smoothing: Float,
+        z_coeff: Float,
     ) -> "_RowGradients":
         loss_grad, labels = loss_grad[..., None], labels[..., None]
         shift, exp_sum = statistics.detach()[..., None]
         # A sound row is left in even if its incoming gradient is 0, for a derivative by that.
         is_zero = (labels == problem.options.ignore_index) | (loss_grad == 0) & ~(exp_sum > 0)
         shift, exp_sum = shift.masked_fill(is_zero, 0), exp_sum.masked_fill(is_zero, 1)
-        return cls(problem, loss_grad, shift, exp_sum, labels, is_zero, *coefficients)
+        return cls(problem, loss_grad, shift, exp_sum, labels, is_zero, label_smoothing, z_coeff)
 
     def following(self, slices: Slices) -> "_RowGradients":
         """Connects the saved sum to the logits, as a second derivative needs."""

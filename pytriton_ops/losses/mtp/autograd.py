@@ -7,14 +7,16 @@ from torch import Tensor
 
 from pytriton_ops.losses.mtp import plan, torch_backend
 from pytriton_ops.losses.mtp.problem import BackwardProblem, ForwardProblem, TargetsProblem
+from pytriton_ops.runtime.floats import Float
 from pytriton_ops.runtime.operator import Operator, Results
+from pytriton_ops.runtime.schema import Entry
 
 targets = Operator(
-    "mtp_targets", TargetsProblem, results=3, plan=plan.targets, plain=torch_backend.targets
+    TargetsProblem, Entry("mtp_targets"), results=3, plan=plan.targets, plain=torch_backend.targets
 )
 forward = Operator(
-    "mtp_forward",
     ForwardProblem,
+    Entry("mtp_forward", "losses mask counts main_count factor backend factor_tensor"),
     results=2,
     plan=plan.forward,
     plain=torch_backend.forward,
@@ -24,7 +26,11 @@ forward = Operator(
     },
 )
 backward = Operator(
-    "mtp_backward", BackwardProblem, results=1, plan=plan.backward, plain=torch_backend.backward
+    BackwardProblem,
+    Entry("mtp_backward", "loss_grad mask counts main_count factor dtype backend factor_tensor"),
+    results=1,
+    plan=plan.backward,
+    plain=torch_backend.backward,
 )
 
 
@@ -36,7 +42,7 @@ class _MtpLoss(torch.autograd.Function):
         mask: Tensor,
         counts: Tensor,
         main_count: Tensor | None,
-        factor: float,
+        factor: Float,
         backend: str | None,
         *losses: Tensor,
     ) -> Results:

@@ -9,7 +9,7 @@ from pytriton_ops.losses.mtp.autograd import forward
 from pytriton_ops.losses.mtp.targets import MtpTargets
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import check_is_tensor, refuse_type
-from pytriton_ops.runtime.symbolic import is_symbolic
+from pytriton_ops.runtime.floats import checked_float
 
 
 class MtpLoss(NamedTuple):
@@ -54,8 +54,6 @@ def mtp_loss(
                 f"token_losses has shape {tuple(token_losses.shape)}; expected (depth, b, s)"
             )
         losses = [token_losses]
-    main_count, scales = targets.main_count if per_token else None, is_symbolic(factor)
-    loss, per_depth = forward(
-        losses, targets.mask, targets.counts, main_count, 1.0 if scales else factor, backend
-    )
-    return MtpLoss(loss * factor if scales else loss, per_depth)
+    main_count = targets.main_count if per_token else None
+    number = checked_float("factor", factor, targets.mask)
+    return MtpLoss(*forward(losses, targets.mask, targets.counts, main_count, number, backend))

@@ -14,7 +14,7 @@ from pytriton_ops.losses.mtp.problem import (
 )
 from pytriton_ops.runtime.groups import all_gather
 from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
-from pytriton_ops.runtime.problem import Like, Number, TensorInfo
+from pytriton_ops.runtime.problem import Like, TensorInfo
 
 _MAX_SEPARATE_DEPTHS = 16  # each is a parameter of mtp_sum; more are stacked first
 
@@ -129,6 +129,6 @@ def _loss_kernel(name: str, problem: LossProblem, **constants: int) -> Kernel:
 
 
 def _denominators(problem: LossProblem, plan: Plan) -> dict[str, Any]:
-    per_depth = Number(plan.on_host(lambda factor: factor / problem.depth, problem.factor))
+    per_depth = plan.derived(lambda factor: factor / problem.depth, problem.factor)
     counts = plan.dense(problem.counts)
     return {"counts": counts, "main_count": problem.main_count, "factor": per_depth}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pytriton_ops.losses.mtp.problem import BackwardProblem, ForwardProblem, TargetsProblem
 from pytriton_ops.losses.packing import Sharding, is_malformed
+from pytriton_ops.runtime.floats import Float
 from pytriton_ops.runtime.groups import all_gather
 from pytriton_ops.runtime.problem import arithmetic_dtype
 
@@ -62,7 +63,7 @@ def forward(
     mask: Tensor,
     counts: Tensor,
     main_count: Tensor | None,
-    factor: float,
+    factor: Float,
 ) -> tuple[Tensor, Tensor]:
     dtype = arithmetic_dtype(problem.dtype)
     stacked = torch.stack(losses).view(mask.shape).to(dtype)
@@ -77,7 +78,7 @@ def backward(
     mask: Tensor,
     counts: Tensor,
     main_count: Tensor | None,
-    factor: float,
+    factor: Float,
 ) -> tuple[Tensor]:
     scale = loss_grad * (factor / len(counts)) / _divisors(counts, loss_grad.dtype)
     if main_count is not None:

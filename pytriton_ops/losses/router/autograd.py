@@ -10,35 +10,41 @@ from pytriton_ops.losses.router.problem import BackwardProblem, ForwardProblem
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.live_tensors import RUNS_ON_EVERY_CALL
 from pytriton_ops.runtime.operator import Operator, Results
+from pytriton_ops.runtime.schema import Entry
 
-_FORWARD: dict[str, Any] = {
-    "results": 4,
-    "plan": plan.forward,
-    "plain": torch_backend.forward,
-    "mutates": {"running_counts": "Tensor(a3!)?"},
-    "labels": {"sequences": "num_sequences"},
-}
-forward = Operator("router_forward", ForwardProblem, **_FORWARD)
-# Whether a call adds to the running counts is decided on the host.
-forward_counting = Operator(
-    "router_forward_counting", ForwardProblem, tags=[RUNS_ON_EVERY_CALL], **_FORWARD
+_SETTINGS = "sequences score_function z_coeff backend"
+_FORWARD = f"""logits valid sequence_ids running_counts {_SETTINGS} topk aux_coeff group_name
+    grad_enabled z_coeff_tensor aux_coeff_tensor"""
+
+forward = Operator(
+    ForwardProblem,
+    Entry("router_forward", _FORWARD, without=["running_counts"]),
+    # Whether a call adds to the running counts is decided on the host.
+    Entry("router_forward_counting", _FORWARD, tags=[RUNS_ON_EVERY_CALL]),
+    results=4,
+    plan=plan.forward,
+    plain=torch_backend.forward,
+    mutates={"running_counts": "Tensor(a3!)?"},
+    labels={"sequences": "num_sequences"},
 )
 backward = Operator(
-    "router_backward", BackwardProblem, results=1, plan=plan.backward, plain=torch_backend.backward
+    BackwardProblem,
+    Entry(
+        "router_backward",
+        f"logits valid sequence_ids weights aux_grad z_grad {_SETTINGS} z_coeff_tensor",
+    ),
+    results=1,
+    plan=plan.backward,
+    plain=torch_backend.backward,
 )
 
 
-def forward_for(running_counts: Tensor | None) -> Operator:
-    return forward if running_counts is None else forward_counting
-
-
-@forward_counting.derivative
 @forward.derivative
 class _RouterLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Results:
         logits, valid, sequence_ids, running_counts, *settings = arguments[:8]
-        *_, weights = results = forward_for(running_counts)(*arguments)
+        *_, weights = results = forward(*arguments)
         if running_counts is not None:
             torch_private.exempt_from_compiled_recompute(weights)
         ctx.save_for_backward(logits, valid, sequence_ids)

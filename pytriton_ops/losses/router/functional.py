@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pytriton_ops.losses.indices import check_indices
-from pytriton_ops.losses.router.autograd import forward_for
+from pytriton_ops.losses.router.autograd import forward
 from pytriton_ops.losses.router.problem import ScoreFunction
 from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.runtime.floats import checked_float
 from pytriton_ops.runtime.groups import check_group, name_of
-from pytriton_ops.runtime.symbolic import is_symbolic
 
 
 class RouterLosses(NamedTuple):
@@ -72,23 +72,18 @@ def router_losses(
     if check and sequence_ids is not None and num_sequences is not None:
         check_indices(sequence_ids, num_sequences, name="sequence_ids", valid=valid)
 
-    scales_aux, scales_z = is_symbolic(aux_coeff), is_symbolic(z_coeff) and z_coeff != 0
-    aux, z, counts, _ = forward_for(running_counts)(
+    aux, z, counts, _ = forward(
         logits,
         valid,
         sequence_ids,
         running_counts,
         1 if num_sequences is None else num_sequences,
         score_function,
-        1.0 if scales_z else z_coeff,
+        checked_float("z_coeff", z_coeff, logits, zero_is_off=True),
         backend,
         topk,
-        1.0 if scales_aux else aux_coeff,
+        checked_float("aux_coeff", aux_coeff, logits),
         name_of(group),
         torch.is_grad_enabled(),
     )
-    return RouterLosses(
-        aux * aux_coeff if scales_aux else aux,
-        z * z_coeff if scales_z else z,
-        counts[0] if sequence_ids is None else counts,
-    )
+    return RouterLosses(aux, z, counts[0] if sequence_ids is None else counts)

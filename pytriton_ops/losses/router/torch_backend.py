@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pytriton_ops.losses.router.problem import BackwardProblem, ForwardProblem, RouterProblem
 from pytriton_ops.losses.router.running_counts import running_counts_for_this_pass
+from pytriton_ops.runtime.floats import Float
 from pytriton_ops.runtime.groups import all_reduce
 from pytriton_ops.runtime.problem import arithmetic_dtype
 
@@ -17,8 +18,8 @@ def forward(
     valid: Tensor | None,
     sequence_ids: Tensor | None,
     running_counts: Tensor | None,
-    z_coeff: float,
-    aux_coeff: float,
+    z_coeff: Float,
+    aux_coeff: Float,
 ) -> tuple[Tensor, ...]:
     repeats = 1 if valid is None else valid.flatten()
     logits, valid, ids, misplaced = _batch(problem, logits, valid, sequence_ids)
@@ -49,7 +50,9 @@ def forward(
 
     scores, _ = _scores_and_slopes(logits, problem.score_function)
     aux = ((scores * (per_load * (experts * load))[ids]).sum(1) * repeats).where(valid, 0).sum()
-    squares = (_logsumexp(logits)[:, 0].square() * repeats).where(valid, 0).sum() if z_coeff else 0
+    squares: Tensor | int = 0
+    if not problem.z_coeff.is_zero:
+        squares = (_logsumexp(logits)[:, 0].square() * repeats).where(valid, 0).sum()
     weights = (per_load * (experts * load - total_load)).flatten()
     return (
         aux * nan_if_misplaced,

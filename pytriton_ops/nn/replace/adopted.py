@@ -16,7 +16,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.replace import forwards, linear_attention
 from pytriton_ops.nn.replace.entry import holds_float64, new_forward
-from pytriton_ops.nn.rms_norm import RMSNorm
+from pytriton_ops.nn.rms_norm import GATE_OPTIONS, RMSNorm
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
 
@@ -37,16 +37,13 @@ class Adopted(RMSNorm):
     # The original knows nothing of a change to these, and then no longer serves.
     _PROBED: ClassVar[tuple[str, ...]] = (
         "eps",
-        "zero_centered_gamma",
-        "group_size",
-        "rounding",
-        "round_before_weight",
+        *[name for name in RMSNorm._OPTIONS if name != "backend"],
         "output_dtype",
         "returns_residual",
         "fuse_wgrad_accumulation",
         "exact_weight_grad",
     )
-    _probed_values: list[Any] | None = None  # None where it never serves
+    _probed_values: dict[str, Any] | None = None  # None where it never serves
     _eps_follows_dtype = False  # as for torch's eps of None
     _differs_from_probe = False  # an attribute of the original's has changed, so only it can serve
     _part: "Part | None" = None  # where its calls are counted
@@ -77,7 +74,7 @@ class Adopted(RMSNorm):
         if name in (names_of_eps := self._names_of_eps()):
             vars(self).update(dict.fromkeys(names_of_eps, value))
             if self._probed_values is not None:
-                self._probed_values = [value, *self._probed_values[1:]]
+                self._probed_values = {**self._probed_values, "eps": value}
         elif self._changes_the_original(name, value):
             if not self._original_can_serve():
                 raise AttributeError(
@@ -169,7 +166,7 @@ class Adopted(RMSNorm):
         return *inputs, *[named[name] for name in names]
 
     def _original_can_serve(self) -> bool:
-        return self._probed_values == [getattr(self, name) for name in self._PROBED]
+        return self._probed_values == {name: getattr(self, name) for name in self._PROBED}
 
     def _is_left_to_tracer(self) -> bool:
         """A compiler fuses the original's operators with their neighbours, which it cannot do
@@ -226,7 +223,7 @@ class Adopted(RMSNorm):
 
 class AdoptedGated(Adopted, GatedRMSNorm):
     _our_forward = GatedRMSNorm.forward
-    _PROBED = (*Adopted._PROBED, "activation", "gate_first")
+    _PROBED = (*Adopted._PROBED, *GATE_OPTIONS)
 
 
 class AdoptedKernel(Adopted):

@@ -60,7 +60,7 @@ class Adoption:
         forwards.rebind(module, self.kind.forward, self._forward)
 
     def let_original_serve(self) -> None:
-        self.settings["_probed_values"] = [self.settings[name] for name in self.kind._PROBED]
+        self.settings["_probed_values"] = {name: self.settings[name] for name in self.kind._PROBED}
 
 
 def adoption_of(

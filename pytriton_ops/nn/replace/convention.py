@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from pytriton_ops.nn.gated_rms_norm import GatedRMSNorm
 from pytriton_ops.nn.rms_norm import RMSNorm
-from pytriton_ops.norm.problem import Gating, Rounding
+from pytriton_ops.norm.problem import Activation, Rounding
 
 _OUTPUT_DTYPES = {
     "input": "the input's dtype",
@@ -22,6 +22,11 @@ _XHAT = {
 }
 
 
+class Gating(NamedTuple):
+    activation: Activation
+    gate_first: bool
+
+
 class Convention(NamedTuple):
     eps: float
     elementwise_affine: bool
@@ -35,8 +40,6 @@ class Convention(NamedTuple):
         """Our module with this convention."""
         options = {**self._asdict(), **more}
         gating = options.pop("gating")
-        if self.rounding == "before_weight":  # programs read this attribute
-            options.update(rounding="once", round_before_weight=True)
         if gating is None:
             return RMSNorm(shape, **options)
         return GatedRMSNorm(shape, **gating._asdict(), **options)

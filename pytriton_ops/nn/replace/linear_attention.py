@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from pytriton_ops.nn.replace.candidates import forward_arguments, names_read_by
-from pytriton_ops.nn.replace.convention import Convention, Unsuitable
-from pytriton_ops.norm.problem import Gating
+from pytriton_ops.nn.replace.convention import Convention, Gating, Unsuitable
 
 RESIDUAL_OPTIONS = ("residual", "prenorm", "residual_in_fp32")
 

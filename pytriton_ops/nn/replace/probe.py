@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from pytriton_ops.nn.output_dtype import OUTPUT_DTYPES
 from pytriton_ops.nn.replace.candidates import forward_arguments
-from pytriton_ops.nn.replace.convention import Convention, Unsuitable
+from pytriton_ops.nn.replace.convention import Convention, Gating, Unsuitable
 from pytriton_ops.nn.replace.trials import (
     FLOAT32,
     GATE_TRIALS,
@@ -27,8 +27,8 @@ from pytriton_ops.nn.replace.trials import (
     Runner,
     Trial,
 )
-from pytriton_ops.norm.gated import gated_rms_norm
-from pytriton_ops.norm.problem import Activation, Gating, Rounding
+from pytriton_ops.norm.functional import gated_rms_norm
+from pytriton_ops.norm.problem import Activation, Rounding
 from pytriton_ops.norm.torch_backend import activated
 
 _STRAY_SHARE = 0.01  # of elements, where another order of summing has tipped a rounding

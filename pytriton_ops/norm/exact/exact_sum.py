@@ -25,7 +25,7 @@ class ExactSum(GradientSink):
         device: The weight's device; by default torch's default device.
     """
 
-    layout_independent = True
+    is_exact = True
 
     def __init__(
         self, hidden: int | Sequence[int], *, device: torch.device | str | int | None = None

@@ -1,29 +1,38 @@
 """The public function of the quantised norm."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytriton_ops.norm.functional import checked_eps
-from pytriton_ops.norm.problem import Rounding
+from pytriton_ops.norm.autograd import stores_sum
+from pytriton_ops.norm.operators import ROUND_BEFORE_WEIGHT
+from pytriton_ops.norm.problem import Options, Rounding
 from pytriton_ops.norm.quantized import plan, torch_backend
 from pytriton_ops.norm.quantized.problem import PER_TENSOR, QuantizedProblem, Recipe, Scaling
 from pytriton_ops.runtime import groups, watchers
 from pytriton_ops.runtime.backends import Backend
-from pytriton_ops.runtime.checks import check_is_tensor, check_number
+from pytriton_ops.runtime.checks import check_is_tensor
+from pytriton_ops.runtime.floats import checked_float
 from pytriton_ops.runtime.operator import Operator
 from pytriton_ops.runtime.problem import arithmetic_dtype
+from pytriton_ops.runtime.schema import Entry
 
 forward = Operator(
-    "quantized_rms_norm",
     QuantizedProblem,
+    Entry(
+        "quantized_rms_norm",
+        """x residual weight scale amax eps eps_tensor amax_epsilon scaling fp8_dtype rowwise
+        columnwise amax_group power_of_two_scales swizzled_scales zero_centered_gamma
+        round_before_weight out_dtype residual_dtype backend rounding amax_epsilon_tensor""",
+        without=["sm_margin", "layout_independent", "group_size", "activation", "gate_first"],
+    ),
     results=7,
     plan=plan.forward,
     plain=torch_backend.forward,
     mutates={"amax": "Tensor(a!)?"},
+    retired={"round_before_weight": ROUND_BEFORE_WEIGHT},
 )
 
 
@@ -78,7 +87,6 @@ def quantized_rms_norm(
     swizzled_scales: bool = False,
     zero_centered_gamma: bool = False,
     rounding: Rounding = "once",
-    round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     residual_dtype: torch.dtype | None = None,
     backend: Backend | None = None,
@@ -109,11 +117,6 @@ def quantized_rms_norm(
     """
     check_is_tensor("x", x)
     groups.check_group("amax_group", amax_group)
-    check_number("amax_epsilon", amax_epsilon)
-    if not 0 <= amax_epsilon < math.inf:
-        raise ValueError(
-            f"amax_epsilon is {amax_epsilon}; expected a finite number that is 0 or more"
-        )
     recipe = Recipe(
         scaling=scaling,
         fp8_dtype=fp8_dtype,
@@ -122,28 +125,31 @@ def quantized_rms_norm(
         amax_group=groups.name_of(amax_group),
         power_of_two_scales=power_of_two_scales,
         swizzled_scales=swizzled_scales,
+    )
+    options = Options(
         zero_centered_gamma=zero_centered_gamma,
-        round_before_weight=round_before_weight,
         out_dtype=out_dtype,
         residual_dtype=residual_dtype,
         backend=backend,
         rounding=rounding,
     )
-    eps, eps_tensor = checked_eps(eps, x)
+    number = checked_float("eps", eps, x, 0)
+    floor = checked_float("amax_epsilon", amax_epsilon, x, 0, zero_is_off=True)
+    if isinstance(floor, Tensor):  # a bad one is NaN, which the scales alone would not show
+        number = number + 0 * floor
     with torch.no_grad():
         data, scale_inv, columnwise_data, columnwise_scale_inv, rstd, summed, measured = forward(
-            x, residual, weight, scale, amax, eps, eps_tensor, float(amax_epsilon), recipe
+            x, residual, weight, scale, amax, number, floor, recipe, options
         )
     # The registered operator gives an empty tensor in place of None.
     is_per_tensor = scaling in PER_TENSOR
-    stores_sum = residual is not None or residual_dtype not in (None, x.dtype)
     return QuantizedNorm(
         data if rowwise else None,
         scale_inv if rowwise or is_per_tensor else None,
         columnwise_data if columnwise else None,
         (scale_inv if is_per_tensor else columnwise_scale_inv) if columnwise else None,
         rstd,
-        _differentiable(summed, x, residual) if stores_sum else None,
+        _differentiable(summed, x, residual) if stores_sum(x, residual, options) else None,
         measured if scaling == "current" else None,
     )
 

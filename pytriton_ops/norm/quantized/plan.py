@@ -15,13 +15,14 @@ from typing import Any
 from torch import Tensor
 
 from pytriton_ops.norm import launching
-from pytriton_ops.norm.layout import RowLayout
+from pytriton_ops.norm.layout import layout_of
 from pytriton_ops.norm.quantized import tiling
 from pytriton_ops.norm.quantized.problem import LINE_PADDING, QuantizedProblem, round_up
 from pytriton_ops.runtime import groups
 from pytriton_ops.runtime.kernel import Multiple, aligned
 from pytriton_ops.runtime.plan import Plan
 from pytriton_ops.runtime.problem import WIDEST_ACCESS, Like, TensorInfo
+from pytriton_ops.runtime.rows import RowLayout
 
 
 def forward(problem: QuantizedProblem, plan: Plan) -> list[TensorInfo | None]:
@@ -63,7 +64,7 @@ def _over_rows(
     norm = problem.norm
     if not norm.rows:
         return
-    layout = RowLayout.of(norm, [norm.x, norm.residual])
+    layout = layout_of(norm, [norm.x, norm.residual])
     tiled = tiling.rows(problem, layout, plan, writes_rowwise=data is not None)
     padded_rows = round_up(norm.rows, LINE_PADDING.get(problem.recipe.scaling, 1) if data else 1)
     plan.launch(
@@ -79,7 +80,6 @@ def _over_rows(
         scale_inv=scale_inv,
         rstd_out=rstd,
         eps=problem.eps,
-        eps_tensor=problem.eps_tensor,
     )
 
 
@@ -113,7 +113,7 @@ def _over_tiles(
     norm = problem.norm
     options = norm.options._replace(out_dtype=norm.out_dtype)
     stored = replace(norm, x=summed or norm.x, residual=None, options=options)
-    layout = RowLayout.of(stored, [stored.x])
+    layout = layout_of(stored, [stored.x])
     tiled = tiling.tiles(problem, stored, layout, plan)
     plan.launch(
         launching.with_options(tiled, stored, layout, plan.device),
@@ -136,7 +136,7 @@ def _transpose(
 ) -> None:
     norm, tiled = problem.norm, tiling.transpose(problem, plan)
     plan.launch(
-        launching.with_options(tiled, norm, RowLayout.of(norm, [data]), plan.device),
+        launching.with_options(tiled, norm, layout_of(norm, [data]), plan.device),
         (tiled.tiles(norm.rows) * tiled.column_blocks,),
         dependent=True,
         **launching.fresh(data=data, columnwise_data=columnwise_data),

@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from pytriton_ops.norm.problem import ForwardProblem, Options, Rounding
-from pytriton_ops.runtime.backends import Backend
+from pytriton_ops.norm.problem import ForwardProblem, Options
 from pytriton_ops.runtime.checks import check_dtype, check_info
 from pytriton_ops.runtime.problem import Like, Number, Problem, TensorInfo
 
@@ -19,7 +18,7 @@ LINE_PADDING = {"block": 4, "mxfp8": 128}  # scales are stored for a multiple of
 
 
 class Recipe(NamedTuple):
-    """The options of `quantized_rms_norm`. Each is an argument of the operator."""
+    """How the norm's output is quantised. Each field is an argument of the operator."""
 
     scaling: Scaling
     fp8_dtype: torch.dtype
@@ -28,12 +27,6 @@ class Recipe(NamedTuple):
     amax_group: str | None
     power_of_two_scales: bool | None
     swizzled_scales: bool
-    zero_centered_gamma: bool
-    round_before_weight: bool
-    out_dtype: torch.dtype | None
-    residual_dtype: torch.dtype | None
-    backend: Backend | None
-    rounding: Rounding = "once"
 
 
 @dataclass(frozen=True)
@@ -46,9 +39,9 @@ class QuantizedProblem(Problem):
     scale: TensorInfo | None
     amax: TensorInfo | None
     eps: Number
-    eps_tensor: TensorInfo | None  # in place of eps, where a compiler keeps that symbolic
     amax_epsilon: Number
     recipe: Recipe
+    options: Options
 
     @property
     def device(self) -> torch.device:
@@ -56,28 +49,15 @@ class QuantizedProblem(Problem):
 
     @property
     def requested_backend(self) -> str | None:
-        return self.recipe.backend
+        return self.options.backend
 
     @property
     def norm(self) -> ForwardProblem:
         """The norm whose output is cast. Only delayed scaling casts it unrounded."""
-        recipe = self.recipe
-        options = Options(
-            zero_centered_gamma=recipe.zero_centered_gamma,
-            round_before_weight=recipe.round_before_weight,
-            out_dtype=torch.float32 if recipe.scaling == "delayed" else recipe.out_dtype,
-            residual_dtype=recipe.residual_dtype,
-            rounding=recipe.rounding,
-        )
-        return ForwardProblem(
-            x=self.x,
-            residual=self.residual,
-            weight=self.weight,
-            weight_grad_into=None,
-            eps=self.eps,
-            options=options,
-            eps_tensor=self.eps_tensor,
-        )
+        options = self.options
+        if self.recipe.scaling == "delayed":
+            options = options._replace(out_dtype=torch.float32)
+        return ForwardProblem(self.x, self.residual, None, self.weight, None, self.eps, options)
 
     @property
     def power_of_two_scales(self) -> bool:
@@ -96,7 +76,7 @@ class QuantizedProblem(Problem):
     def check(self) -> None:
         norm, recipe = self.norm, self.recipe
         norm.check()
-        check_dtype("out_dtype is", recipe.out_dtype or torch.float32)
+        check_dtype("out_dtype is", self.options.out_dtype or torch.float32)
         check_dtype("fp8_dtype is", recipe.fp8_dtype, FP8_DTYPES)
         if not (recipe.rowwise or recipe.columnwise):
             raise ValueError("rowwise and columnwise are both False; expected at least one copy")

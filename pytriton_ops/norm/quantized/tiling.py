@@ -6,7 +6,7 @@ import torch
 
 from pytriton_ops.norm import rules
 from pytriton_ops.norm.cuda_tiling import Team
-from pytriton_ops.norm.layout import RowLayout, alignment, narrowest_access
+from pytriton_ops.norm.layout import narrowest_access
 from pytriton_ops.norm.plan import TILINGS
 from pytriton_ops.norm.problem import ForwardProblem
 from pytriton_ops.norm.quantized.problem import SPANS, QuantizedProblem, round_up
@@ -14,6 +14,7 @@ from pytriton_ops.norm.tiling import Tiled
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
 from pytriton_ops.runtime.problem import WIDEST_ACCESS
+from pytriton_ops.runtime.rows import RowLayout, alignment
 
 PATCH = 8  # a thread of a tile takes this many rows and columns
 _REGISTERS_PER_SM = 65536
@@ -50,8 +51,9 @@ def _row_registers(problem: QuantizedProblem, layout: RowLayout, columns: int) -
     if not is_light or columns > 32:
         return 128
     divides = problem.recipe.scaling == "block" and not problem.power_of_two_scales
-    has_extras = divides or norm.residual or norm.eps_tensor or norm.options.round_before_weight
-    is_bf16 = {*dtypes, problem.recipe.out_dtype or norm.x.dtype} == {torch.bfloat16}
+    reads_numbers = problem.eps.is_on_device or problem.amax_epsilon.is_on_device
+    has_extras = divides or norm.residual or reads_numbers or norm.options.rounding != "once"
+    is_bf16 = {*dtypes, problem.options.out_dtype or norm.x.dtype} == {torch.bfloat16}
     is_plain = is_bf16 and layout.levels == 1 and not has_extras and not norm.stores_sum
     if is_plain and columns <= 16 and norm.hidden >= 256:
         return 40 if problem.recipe.scaling == "block" else 32

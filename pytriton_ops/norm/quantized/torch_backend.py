@@ -9,13 +9,14 @@ from torch.nn.functional import pad
 from pytriton_ops.norm import torch_backend as plain_norm
 from pytriton_ops.norm.quantized.problem import SPANS, QuantizedProblem
 from pytriton_ops.runtime import groups
+from pytriton_ops.runtime.floats import Float
 
 
 def forward(
     problem: QuantizedProblem,
     scale: Tensor | None,
     amax: Tensor | None,
-    amax_epsilon: float,
+    amax_epsilon: Float,
     **of_norm: Any,
 ) -> tuple[Tensor | None, ...]:
     norm, recipe = problem.norm, problem.recipe
@@ -42,7 +43,7 @@ def forward(
     return *stored, rstd, summed, measured
 
 
-def _in_blocks(problem: QuantizedProblem, y: Tensor, amax_epsilon: float) -> list[Tensor | None]:
+def _in_blocks(problem: QuantizedProblem, y: Tensor, amax_epsilon: Float) -> list[Tensor | None]:
     recipe = problem.recipe
     copies: list[Tensor | None] = [None] * 4
     if recipe.rowwise:
@@ -56,7 +57,7 @@ def _in_blocks(problem: QuantizedProblem, y: Tensor, amax_epsilon: float) -> lis
 
 
 def _lines_in_blocks(
-    problem: QuantizedProblem, lines: Tensor, amax_epsilon: float
+    problem: QuantizedProblem, lines: Tensor, amax_epsilon: Float
 ) -> tuple[Tensor, Tensor]:
     """Quantises each row of a matrix in blocks, and gives the scales a rowwise copy's layout."""
     recipe, (count, length) = problem.recipe, lines.shape
@@ -80,8 +81,8 @@ def _amax_without_nan(y: Tensor) -> Tensor:
     return sizes.amax(0, keepdim=True) if sizes.numel() else y.new_zeros(1)
 
 
-def _scale_for(problem: QuantizedProblem, amax: Tensor, amax_epsilon: float) -> Tensor:
-    amax = amax.clamp(min=amax_epsilon)
+def _scale_for(problem: QuantizedProblem, amax: Tensor, amax_epsilon: Float) -> Tensor:
+    amax = amax.clamp(min=amax_epsilon)  # type: ignore[arg-type]
     # A number over a tensor would be a multiplication by the reciprocal, which rounds twice.
     scale = torch.full_like(amax, torch.finfo(problem.recipe.fp8_dtype).max) / amax
     scale = scale.masked_fill(scale.isinf(), problem.largest_scale)

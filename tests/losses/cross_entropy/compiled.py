@@ -20,7 +20,7 @@ def binaries(
 ):
     """The scan, the finish and the backward."""
     logits, labels = info((256, words), dtype, offset=offset), info((256,), torch.int64)
-    numbers = Number("label_smoothing", is_zero=not smoothing), Number("z_coeff"), None
+    numbers = Number("label_smoothing", is_zero=not smoothing), Number("z_coeff")
     shared = logits, labels, *numbers, Options(-100, 0, words, backend)
     steps = Plan(DEVICES[arch], backend)
     plan.forward(ForwardProblem(*shared, argmax, Merging(None)), steps)

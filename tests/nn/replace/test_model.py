@@ -48,26 +48,27 @@ class SomeRMSNorm(nn.Module):
 @pytest.mark.parametrize(
     ("formula", "expected"),
     [
-        (plain, (1e-6, False, False, "input")),
-        (lambda x, w: w * xhat(x).to(x.dtype), (1e-6, False, True, "promoted")),
-        (lambda x, w: (xhat(x) * (1 + w.float())).to(x.dtype), (1e-6, True, False, "input")),
-        (lambda x, w: (w * xhat(x).to(x.dtype)).to(x.dtype), (1e-6, False, True, "input")),
-        (lambda x, w: (xhat(x, 2.5e-12) * w).to(x.dtype), (2.5e-12, False, False, "input")),
-        (lambda x, w: (xhat(x, 0.3) * w).to(x.dtype), (0.3, False, False, "input")),
-        (lambda x, w: (xhat(x, 0.0) * w).to(x.dtype), (0.0, False, False, "input")),
-        (lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), (1e-5, False, False, "torch")),
+        (plain, (1e-6, False, "once", "input")),
+        (lambda x, w: w * xhat(x).to(x.dtype), (1e-6, False, "before_weight", "promoted")),
+        (
+            lambda x, w: (xhat(x) * (1 + w.float())).to(x.dtype),
+            (1e-6, True, "once", "input"),
+        ),
+        (
+            lambda x, w: (w * xhat(x).to(x.dtype)).to(x.dtype),
+            (1e-6, False, "before_weight", "input"),
+        ),
+        (lambda x, w: (xhat(x, 2.5e-12) * w).to(x.dtype), (2.5e-12, False, "once", "input")),
+        (lambda x, w: (xhat(x, 0.3) * w).to(x.dtype), (0.3, False, "once", "input")),
+        (lambda x, w: (xhat(x, 0.0) * w).to(x.dtype), (0.0, False, "once", "input")),
+        (lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), (1e-5, False, "once", "torch")),
     ],
 )
 def test_the_convention_comes_from_behaviour(formula, expected):
     norm = SomeRMSNorm(formula)
     norm.variance_epsilon = 0.5
     assert not replace_rmsnorm(norm).left
-    assert expected == (
-        norm.eps,
-        norm.zero_centered_gamma,
-        norm.round_before_weight,
-        norm.output_dtype,
-    )
+    assert (norm.eps, norm.zero_centered_gamma, norm.rounding, norm.output_dtype) == expected
 
 
 def fails_on_the_cpu(x, weight):

@@ -27,10 +27,10 @@ def correctly_rounded_sums(terms, repeats=1):
     return torch.tensor([nearest_float32(total) for total in sums], dtype=torch.float32)
 
 
-def terms_of(dy, x, rstd, round_before_weight=False):
+def terms_of(dy, x, rstd, is_rounded=False):
     """Single fp32 products are the same on every device."""
     xhat = x.detach().cpu().float() * rstd.cpu()[..., None]
-    if round_before_weight:
+    if is_rounded:
         xhat = xhat.to(x.dtype).float()
     return (dy.cpu().float() * xhat).flatten(0, -2)
 

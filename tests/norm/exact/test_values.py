@@ -63,18 +63,18 @@ def test_sums_worked_out_by_hand(any_backend):
 
 
 @pytest.mark.parametrize(
-    ("hidden", "dtype", "round_before_weight"),
+    ("hidden", "dtype", "is_rounded"),
     [(HIDDEN, torch.float32, False), (HIDDEN, torch.bfloat16, False), (3, torch.float16, True)],
 )
-def test_backward_adds_dy_times_xhat(any_backend, hidden, dtype, round_before_weight):
+def test_backward_adds_dy_times_xhat(any_backend, hidden, dtype, is_rounded):
     x, weight, dy = inputs((5, 30, hidden), dtype)
-    options = {"backend": any_backend, "round_before_weight": round_before_weight}
+    options = {"backend": any_backend, "rounding": "before_weight" if is_rounded else "once"}
     _, rstd = rms_norm_forward(x, weight, **options)
     total = ExactSum(hidden, device="cuda")
     dx, dweight = rms_norm_backward(dy, x, rstd, weight, weight_grad_into=total, **options)
     assert dweight is None
     assert_accurate(dx, reference(x, weight, dy).dx)
-    assert_correctly_rounded(total.value(), terms_of(dy, x, rstd, round_before_weight))
+    assert_correctly_rounded(total.value(), terms_of(dy, x, rstd, is_rounded))
 
 
 def test_autograd_runs_two_kernels_and_leaves_weight_grad_alone(backend):

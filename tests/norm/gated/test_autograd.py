@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from pytriton_ops import gated_rms_norm, rms_norm
+from pytriton_ops import gated_rms_norm
 from tests.norm.gated.running import FORMS, leaves_of, reference
 from tests.support.accuracy import assert_accurate
 from tests.support.device import record
@@ -83,7 +83,6 @@ def test_jagged_inputs():
         ({"group_size": 2.0}, TypeError, "group_size is of type float; expected an int"),
         ({"group_size": True}, TypeError, "group_size is of type bool; expected an int"),
         ({"rounding": "twice"}, ValueError, "rounding is 'twice'; expected 'once' or"),
-        ({"rounding": "rstd", "round_before_weight": True}, ValueError, "only one of them"),
         ({"eps": -1.0}, ValueError, "eps is -1.0"),
     ],
 )
@@ -93,10 +92,3 @@ def test_bad_input_is_refused_before_any_launch(changes, error, message):
     with record() as seen, pytest.raises(error, match=message):
         gated_rms_norm(x, **arguments)
     assert seen.kernel_names == []
-
-
-def test_round_before_weight_is_short_for_a_rounding():
-    x, _, weight, _ = (tensor.cpu() for tensor in FORMS["gate last"].inputs(9))
-    expected = rms_norm(x, weight, rounding="before_weight")
-    assert torch.equal(rms_norm(x, weight, round_before_weight=True), expected)
-    assert not torch.equal(rms_norm(x, weight), expected)

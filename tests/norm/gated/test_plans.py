@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytriton_ops.norm.problem import Gating
+from pytriton_ops.nn.replace.convention import Gating
 from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import DEVICES, resources, steps
 from tests.norm.inputs import BF16, FP32

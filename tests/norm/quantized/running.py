@@ -11,7 +11,7 @@ from tests.support.device import record
 SCALINGS = ("delayed", "current", "block", "mxfp8")
 ROWS, TILES, TRANSPOSE = "quantized_norm_rows", "quantized_norm_tiles", "quantized_transpose"
 HAS_FP8 = torch.cuda.get_device_capability() >= (8, 9)
-_OF_NORM = ("zero_centered_gamma", "rounding", "round_before_weight", "out_dtype")
+_OF_NORM = ("zero_centered_gamma", "rounding", "out_dtype")
 _OF_RECIPE = ("fp8_dtype", "amax_epsilon", "power_of_two_scales", "swizzled_scales")
 
 

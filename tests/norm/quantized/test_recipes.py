@@ -40,7 +40,7 @@ def test_delayed_in_e5m2_with_a_residual_and_the_columnwise_copy_alone(any_backe
 def test_current_in_powers_of_two_with_an_fp32_sum(any_backend):
     x, weight = inputs(132, 72, dtype=FP16)
     options = with_residual(x, residual_dtype=FP32, power_of_two_scales=True, amax_epsilon=3e4)
-    run_and_check(x, weight, any_backend, "current", round_before_weight=True, **options)
+    run_and_check(x, weight, any_backend, "current", rounding="before_weight", **options)
 
 
 def test_block_in_any_scales_on_strided_heads(any_backend):
