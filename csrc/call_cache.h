@@ -17,7 +17,7 @@ class CallCache {
   // A question, its usual answer, and None or a further question. See runtime/watchers.py.
   using Watcher = std::tuple<pybind11::object, pybind11::object, pybind11::object>;
 
-  // `prepare` takes a call's arguments, and returns a function that serves all calls like it.
+  // `prepare` takes a call's arguments, and returns a function that runs all calls like it.
   CallCache(const Tensors& tensors, std::vector<Kind> kinds, std::string variable,
             std::vector<Watcher> watchers, pybind11::object is_grad_enabled,
             pybind11::object prepare);

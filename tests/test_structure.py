@@ -60,6 +60,7 @@ def test_a_cycle_through_a_function_and_a_relative_import_is_found(tmp_path):
     ("importer", "forbidden", "allowed"),
     [
         ("pytriton_ops.runtime", "pytriton_ops", ["runtime", "_C"]),
+        ("pytriton_ops.losses", "pytriton_ops", ["losses", "runtime"]),
         ("pytriton_ops", "gpusim", []),
         ("pytriton_ops", "tests", []),
     ],

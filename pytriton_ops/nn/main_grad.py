@@ -21,7 +21,7 @@ def main_grad_of(weight: Any) -> GradientSink | None:
         return None
     if is_under_megatrons_ddp(weight):
         weight.zero_out_wgrad = True
-    if not _has_fp32_main_grad(weight) or watchers.is_tracing() or watchers.transform_obstacle():
+    if not _has_fp32_main_grad(weight) or watchers.is_tracing() or watchers.unsupported_transform():
         return None
     return _MainGrad(weight)
 

@@ -63,21 +63,23 @@ def _normalize_watched(
     second_name, second = ("residual", residual) if gate is None else ("gate", gate)
     if second is not None:
         check_is_tensor(second_name, second)
-    obstacle = watchers.transform_obstacle() or subclasses.obstacle(x, weight, options.group_size)
-    if not obstacle and (rule := subclasses.rule_for(x, second, weight)):
+    reason = watchers.unsupported_transform() or subclasses.why_unsupported(
+        x, weight, options.group_size
+    )
+    if not reason and (rule := subclasses.rule_for(x, second, weight)):
 
         def on_rows(x: Tensor, second: Tensor | None, weight: Tensor | None, into: Into) -> Any:
-            pair = (second, None) if gate is None else (None, second)
-            return normalize(x, *pair, weight, into, eps, options, returns_sum)
+            own_residual, own_gate = (second, None) if gate is None else (None, second)
+            return normalize(x, own_residual, own_gate, weight, into, eps, options, returns_sum)
 
         inputs = subclasses.Inputs(x, second, weight, into, options.group_size, second_name)
         return rule(on_rows, inputs)
 
-    refuse_into(into, obstacle)
+    refuse_into(into, reason)
     number = checked_float("eps", eps, x, 0)
     arguments = x, residual, gate, weight, None, number, options
-    if obstacle:
-        y, _, summed = operators.forward.in_plain_operators(arguments, obstacle)
+    if reason:
+        y, _, summed = operators.forward.in_torch_operators(arguments, reason)
     else:
         operators.forward.signature.check_types(arguments)
         if into is not None:

@@ -11,7 +11,7 @@ from pytriton_ops.norm.tiling import Tiled, groups_in_band, ring_stages, strips_
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, ceil_div, next_power_of_two
-from pytriton_ops.runtime.problem import WIDEST_ACCESS, Like, TensorInfo
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo, TensorSpec
 from pytriton_ops.runtime.rows import RowLayout, alignment
 
 _WARP = 32
@@ -237,6 +237,6 @@ def _dweight_constants(problem: BackwardProblem) -> dict[str, Constant]:
     }
 
 
-def _dtype(info: TensorInfo | Like | None) -> torch.dtype:
+def _dtype(info: TensorInfo | TensorSpec | None) -> torch.dtype:
     """A tensor that is absent still needs a type."""
     return info.dtype if info else torch.float32

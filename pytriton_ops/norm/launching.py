@@ -21,7 +21,7 @@ _FLAGS = [name for name, hint in Options.__annotations__.items() if hint is bool
 _Problem = TypeVar("_Problem", ForwardProblem, BackwardProblem)
 
 
-def readable(problem: _Problem, plan: Plan, *names: str) -> _Problem:
+def with_copies(problem: _Problem, plan: Plan, *names: str) -> _Problem:
     """The problem with a copy in place of each tensor that the kernels cannot read where it is."""
     if problem.options.sm_margin >= plan.device.sm_count:
         raise ValueError(
@@ -86,7 +86,7 @@ def row_arguments(
     return arguments
 
 
-def fresh(**results: TensorInfo | None) -> dict[str, Any]:
+def aligned_results(**results: TensorInfo | None) -> dict[str, Any]:
     return {name: aligned(info, WIDEST_ACCESS) for name, info in results.items()}
 
 

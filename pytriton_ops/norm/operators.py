@@ -26,7 +26,7 @@ forward = Operator(
     ),
     results=3,
     plan=plan.forward,
-    plain=torch_backend.forward,
+    in_torch=torch_backend.forward,
     retired={"round_before_weight": ROUND_BEFORE_WEIGHT},
 )
 backward = Operator(
@@ -51,7 +51,7 @@ backward = Operator(
     ),
     results=3,
     plan=plan.backward,
-    plain=torch_backend.backward,
+    in_torch=torch_backend.backward,
     mutates={_INTO: "Tensor(a!)"},
     retired={"round_before_weight": ROUND_BEFORE_WEIGHT, "eps": Retired("float", 0.0)},
 )

@@ -9,10 +9,10 @@ from typing import Any
 
 from pytriton_ops.norm import cuda_tiling, rules, triton_tiling
 from pytriton_ops.norm.launching import (
-    fresh,
-    readable,
+    aligned_results,
     row_arguments,
     weight_argument,
+    with_copies,
     with_options,
 )
 from pytriton_ops.norm.layout import layout_of
@@ -31,7 +31,7 @@ _Results = list[TensorInfo | None]
 
 
 def forward(problem: ForwardProblem, plan: Plan) -> _Results:
-    problem = readable(problem, plan, "x", "residual", "gate")
+    problem = with_copies(problem, plan, "x", "residual", "gate")
     y, rstd, summed = results = [plan.new(like) for like in problem.results()]
     if problem.rows:
         layout = layout_of(problem, [problem.x, problem.residual, problem.gate])
@@ -41,7 +41,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> _Results:
             (tiled.tiles(problem.rows),),
             dependent=_overlaps(plan.device),
             **row_arguments(problem, layout, tiled, "x", "residual", "gate"),
-            **fresh(y=y, sum_out=summed),
+            **aligned_results(y=y, sum_out=summed),
             weight=weight_argument(problem),
             rstd_out=rstd,
             eps=problem.eps,
@@ -50,7 +50,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> _Results:
 
 
 def backward(problem: BackwardProblem, plan: Plan) -> _Results:
-    problem = readable(problem, plan, "dy", "x", "add", "gate")
+    problem = with_copies(problem, plan, "dy", "x", "add", "gate")
     problem = replace(problem, rstd=plan.dense(problem.rstd))
     results = [plan.new(like) for like in problem.results()]
     if problem.sums_exactly:
@@ -74,7 +74,7 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
             (blocks,),
             dependent=_overlaps(device),
             **row_arguments(problem, layout, tiled, "dy", "x", "add", "gate"),
-            **fresh(dx=dx, second_dx=second_dx),
+            **aligned_results(dx=dx, second_dx=second_dx),
             rstds=problem.rstd,
             weight=weight_argument(problem),
             **sums,
@@ -91,7 +91,7 @@ def _plan_gradients(problem: BackwardProblem, plan: Plan, results: _Results) -> 
 
     bands = tiled.column_blocks  # a block stays with one, so that many blocks fill a partial row
     partial_rows = min(ceil_div(tiled.tiles(problem.rows), bands), free_sms // bands)
-    partials = fresh(partials=plan.workspace(partial_rows, problem.width))
+    partials = aligned_results(partials=plan.workspace(partial_rows, problem.width))
     launch(tiled, partial_rows * bands, **partials)
     finish = tiling.finish(problem, rules.RULES)
     plan.launch(

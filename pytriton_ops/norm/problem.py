@@ -12,10 +12,10 @@ from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import FLOATS, check_dtype, check_info, check_integer
 from pytriton_ops.runtime.gradient_sink import check_gradient_buffer
 from pytriton_ops.runtime.problem import (
-    Like,
     Number,
     Problem,
     TensorInfo,
+    TensorSpec,
     arithmetic_dtype,
     float64_among,
 )
@@ -39,8 +39,8 @@ class Options(NamedTuple):
     sm_margin: int = 0
     backend: Backend | None = None
     layout_independent: bool = False  # rstd must not depend on strides or alignment
-    rounding: Rounding = "once"
     group_size: int | None = None
+    rounding: Rounding = "once"
     activation: Activation = "silu"  # this and the next mean nothing without a gate
     gate_first: bool = False
 
@@ -137,7 +137,7 @@ class NormProblem(Problem):
     def dtypes(self) -> list[torch.dtype]:
         return [each.dtype for each in (*self.inputs(), *self.results()) if each is not None]
 
-    def obstacle(self) -> str | None:
+    def why_unsupported(self) -> str | None:
         return float64_among(*self.dtypes)
 
     def check(self) -> None:
@@ -199,11 +199,11 @@ class ForwardProblem(NormProblem):
         super().check()
         check_info(self.residual, FLOATS, self.device, self.x.shape)
 
-    def results(self) -> tuple[Like | None, ...]:
+    def results(self) -> tuple[TensorSpec | None, ...]:
         return (
-            Like(self.x.shape, self.out_dtype),
-            Like(self.rstd_shape, self.rstd_dtype),
-            Like(self.x.shape, self.normalized_dtype) if self.stores_sum else None,
+            TensorSpec(self.x.shape, self.out_dtype),
+            TensorSpec(self.rstd_shape, self.rstd_dtype),
+            TensorSpec(self.x.shape, self.normalized_dtype) if self.stores_sum else None,
         )
 
 
@@ -250,12 +250,12 @@ class BackwardProblem(NormProblem):
         elif self.weight_grad_into and self.weight:
             check_gradient_buffer(self.weight_grad_into, self.weight)
 
-    def results(self) -> tuple[Like | None, ...]:
+    def results(self) -> tuple[TensorSpec | None, ...]:
         weight = self.weight if self.wanted.dweight and not self.weight_grad_into else None
         dx_dtypes = self.wanted.dx_dtype, self.wanted.second_dx_dtype
         return (
-            *(Like(self.x.shape, dtype) if dtype else None for dtype in dx_dtypes),
-            weight and Like(weight.shape, weight.dtype),
+            *(TensorSpec(self.x.shape, dtype) if dtype else None for dtype in dx_dtypes),
+            weight and TensorSpec(weight.shape, weight.dtype),
         )
 
 

@@ -31,8 +31,8 @@ class Inputs(NamedTuple):
     second_name: str
 
 
-def obstacle(x: Any, weight: Tensor | None, group_size: int | None = None) -> str | None:
-    """Plain operators on the DTensors serve then, and bring their own collectives."""
+def why_unsupported(x: Any, weight: Tensor | None, group_size: int | None = None) -> str | None:
+    """Torch operators on the DTensors run then, and bring their own collectives."""
     if group_size is not None or not has_dtensor(x):
         return None
     leading_dims = _leading_dims(x, weight)

@@ -1,4 +1,4 @@
-"""RMSNorm in plain operators, with the kernels' order of roundings."""
+"""RMSNorm in torch operators, with the kernels' order of roundings."""
 
 from functools import reduce
 from typing import Any

@@ -1,4 +1,4 @@
-"""Decides which backend serves a call."""
+"""Decides which backend runs a call."""
 
 import importlib
 import os
@@ -22,17 +22,19 @@ _OLDEST_ARCH = 80  # for bf16 conversions and cp.async
 
 
 class Refusal(RuntimeError, ValueError):
-    """A backend that was asked for by name cannot serve a call."""
+    """A backend that was asked for by name cannot run a call."""
 
 
 def check_backend_name(name: str | None, source: str = "backend") -> None:
     check_choice(source, name, (*BACKENDS, None))
 
 
-def choose_backend(requested: str | None, device: torch.device, obstacle: str | None = None) -> str:
-    """The backend that was asked for, else the best that serves.
+def choose_backend(
+    requested: str | None, device: torch.device, unsupported: str | None = None
+) -> str:
+    """The backend that was asked for, else the best that can run.
 
-    An `obstacle` says why no kernel can serve this call.
+    `unsupported` says why no kernel can run this call.
     """
     source = "backend"
     if requested is None:
@@ -40,28 +42,28 @@ def choose_backend(requested: str | None, device: torch.device, obstacle: str | 
     check_backend_name(requested, source)
 
     if requested is not None:
-        if reason := why_not(requested, device, obstacle):
-            raise Refusal(f"{source} is {requested!r}, which cannot serve this call: {reason}")
+        if reason := why_not(requested, device, unsupported):
+            raise Refusal(f"{source} is {requested!r}, which cannot run this call: {reason}")
         return requested
-    # Off the GPU, plain operators are the first choice and no step down.
-    return _best_on_gpu(device, obstacle) if device.type == "cuda" else "torch"
+    # Off the GPU, torch operators are the first choice and no fallback.
+    return _best_on_gpu(device, unsupported) if device.type == "cuda" else "torch"
 
 
 @torch_private.run_while_tracing
-def step_down(requested: str | None, device: torch.device, obstacle: str) -> None:
-    """Warns once that plain operators will serve, or raises if kernels were asked for by name."""
-    choose_backend(requested, device, obstacle)
+def fall_back(requested: str | None, device: torch.device, unsupported: str) -> None:
+    """Warns once that torch operators will run, or raises if kernels were asked for by name."""
+    choose_backend(requested, device, unsupported)
 
 
 @cache
-def why_not(backend: str, device: torch.device, obstacle: str | None = None) -> str | None:
-    """Why a backend cannot serve, or None if it can."""
+def why_not(backend: str, device: torch.device, unsupported: str | None = None) -> str | None:
+    """Why a backend cannot run, or None if it can."""
     if backend == "torch":
         return None
     if device.type != "cuda":
         return f"the tensors are on {device}, and its kernels need a CUDA device"
-    if obstacle:
-        return obstacle
+    if unsupported:
+        return unsupported
     try:
         arch = describe_device(device.index).arch
         if arch < _OLDEST_ARCH:
@@ -77,12 +79,12 @@ def why_not(backend: str, device: torch.device, obstacle: str | None = None) -> 
     return None
 
 
-@cache  # so that each step down warns once
-def _best_on_gpu(device: torch.device, obstacle: str | None) -> str:
-    best = next(name for name in BACKENDS if why_not(name, device, obstacle) is None)
+@cache  # so that each fallback warns once
+def _best_on_gpu(device: torch.device, unsupported: str | None) -> str:
+    best = next(name for name in BACKENDS if why_not(name, device, unsupported) is None)
     if passed_over := BACKENDS[: BACKENDS.index(best)]:
         reasons = "; ".join(
-            f"{name!r} cannot serve: {why_not(name, device, obstacle)}" for name in passed_over
+            f"{name!r} cannot run: {why_not(name, device, unsupported)}" for name in passed_over
         )
         warnings.warn(f"pytriton_ops uses its {best!r} backend. {reasons}", stacklevel=2)
     return best

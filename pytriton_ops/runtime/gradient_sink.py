@@ -69,10 +69,10 @@ def pinned_buffer_of(into: Into, weight: Tensor | None) -> Tensor | None:
     return buffer
 
 
-def refuse_into(into: Into, obstacle: str | None) -> None:
-    if into is not None and obstacle:
+def refuse_into(into: Into, reason: str | None) -> None:
+    if into is not None and reason:
         raise RuntimeError(
-            f"weight_grad_into is given, but {obstacle}; expected an ordinary weight gradient"
+            f"weight_grad_into is given, but {reason}; expected an ordinary weight gradient"
         )
 
 

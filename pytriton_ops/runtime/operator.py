@@ -1,10 +1,10 @@
 """One half of an operation, and the one policy by which a call reaches it.
 
-| The call | What serves it |
+| The call | What runs it |
 |---|---|
 | Plain tensors, and nothing is watching | A prepared call, found by one lookup |
 | A tensor subclass, a dispatch mode, a tracer | The registered operator, which has a derivative |
-| A `torch.func` transform, forward-mode AD | Plain operators; a backend named by the user refuses |
+| A `torch.func` transform, forward-mode AD | Torch operators; a backend named by the user refuses |
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,13 +18,13 @@ from torch.compiler import is_dynamo_compiling
 from pytriton_ops import _C
 from pytriton_ops.runtime import launch, torch_private, watchers
 from pytriton_ops.runtime.autocast import without_autocast
-from pytriton_ops.runtime.backends import BACKEND_VARIABLE, choose_backend, step_down
+from pytriton_ops.runtime.backends import BACKEND_VARIABLE, choose_backend, fall_back
 from pytriton_ops.runtime.checks import check_is_writable
 from pytriton_ops.runtime.device import describe_device
 from pytriton_ops.runtime.plan import Plan
 from pytriton_ops.runtime.problem import Problem, TensorInfo
 from pytriton_ops.runtime.schema import Entry, Retired, Schema
-from pytriton_ops.runtime.second_derivative import DifferentiatedPlainly
+from pytriton_ops.runtime.second_derivative import DifferentiatedInTorch
 from pytriton_ops.runtime.signature import Signature
 
 Results = tuple[Any, ...]
@@ -39,10 +39,10 @@ class Operator:
     Args:
         entries: The registered operators that lead here.
         results: How many it has. One that a call did not ask for is None or, where the registered
-            operator served, an empty tensor.
+            operator ran, an empty tensor.
         plan: Takes a problem and a `Plan`, adds the steps to that, and returns the results.
-        plain: Takes a problem, and its tensors and numbers by name. It computes the same in plain
-            operators that autograd can differentiate.
+        in_torch: Takes a problem, and its tensors and numbers by name. It computes the same in
+            torch operators that autograd can differentiate.
         mutates: The schema's type for each tensor that is written, such as "Tensor(a!)".
         retired: Arguments that the entries have only because stored programs give them.
         labels: See `Signature`.
@@ -54,18 +54,18 @@ class Operator:
         *entries: Entry,
         results: int,
         plan: Callable[[Any, Plan], Sequence[TensorInfo | None]],
-        plain: Callable[..., Results],
+        in_torch: Callable[..., Results],
         mutates: Mapping[str, str] | None = None,
         retired: Mapping[str, Retired] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
         self.signature = Signature(problem, labels or {})
         self.plan = plan
-        self._plain = plain
+        self._in_torch = in_torch
         self.result_count = results
         self._mutates = mutates or {}
-        # Without a derivative of its own, as a backward half is, it has that of `plain`.
-        self._differentiable: Callable[..., Results] = partial(DifferentiatedPlainly.of, self)
+        # Without a derivative of its own, as a backward half is, it has that of `in_torch`.
+        self._differentiable: Callable[..., Results] = partial(DifferentiatedInTorch.of, self)
         self._direct: Callable[..., Results] = self._differentiable
 
         kinds = [parameter.kind for parameter in self.signature.parameters]
@@ -113,8 +113,8 @@ class Operator:
             if self.is_plain(*arguments):
                 return self._direct(*arguments)
         self.signature.check_types(arguments)
-        if obstacle := watchers.transform_obstacle():
-            return self.in_plain_operators(arguments, obstacle)
+        if reason := watchers.unsupported_transform():
+            return self.in_torch_operators(arguments, reason)
         if not is_dynamo_compiling():
             for name, tensor in self._written(arguments):
                 check_is_writable(name, tensor)
@@ -127,16 +127,16 @@ class Operator:
                 return (results,) if self.result_count == 1 else results
         raise TypeError(f"{self.name} is given tensors that none of its entries takes together")
 
-    def in_plain_operators(self, arguments: Sequence[Any], obstacle: str) -> Results:
+    def in_torch_operators(self, arguments: Sequence[Any], reason: str) -> Results:
         for name, _ in self._written(arguments):
-            raise RuntimeError(f"{name} is given, but {obstacle}; expected None")
+            raise RuntimeError(f"{name} is given, but {reason}; expected None")
         problem = self.signature.problem(arguments)
-        step_down(problem.requested_backend, problem.device, obstacle)
-        return self._run_plain(problem, *arguments)
+        fall_back(problem.requested_backend, problem.device, reason)
+        return self._run_in_torch(problem, *arguments)
 
-    def _run_plain(self, problem: Problem, *arguments: Any) -> Results:
+    def _run_in_torch(self, problem: Problem, *arguments: Any) -> Results:
         with without_autocast(problem.device):
-            return self._plain(problem, **self.signature.data(problem, arguments))
+            return self._in_torch(problem, **self.signature.data(problem, arguments))
 
     def _written(self, arguments: Sequence[Any]) -> list[tuple[str, Tensor]]:
         pairs = zip(self.signature.parameters, arguments, strict=True)
@@ -151,9 +151,11 @@ class Operator:
     def _prepare(self, *arguments: Any) -> Callable[..., Results]:
         self.signature.check_types(arguments)
         problem = self.signature.problem(arguments, with_addresses=True)
-        backend = choose_backend(problem.requested_backend, problem.device, problem.obstacle())
+        backend = choose_backend(
+            problem.requested_backend, problem.device, problem.why_unsupported()
+        )
         if backend == "torch":
-            return partial(self._run_plain, problem)
+            return partial(self._run_in_torch, problem)
         plan = Plan(describe_device(problem.device.index), backend)  # type: ignore[arg-type]
         results = self.plan(problem, plan)
         return launch.prepare(plan, [each.label for each in self.signature.parameters], results)
@@ -166,9 +168,9 @@ class Operator:
         )
 
     def _autograd_kernel(self, schema: Schema, registered: Any, *flat: Any) -> Any:
-        if obstacle := watchers.transform_obstacle():  # a stored program is being transformed
+        if reason := watchers.unsupported_transform():  # a stored program is being transformed
             return self._as_kernel(
-                schema, lambda *given: self.in_plain_operators(given, obstacle), *flat
+                schema, lambda *given: self.in_torch_operators(given, reason), *flat
             )
         if torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_in(flat)):
             return self._as_kernel(schema, self._differentiable, *flat)

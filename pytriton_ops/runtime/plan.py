@@ -11,7 +11,7 @@ from torch import Tensor
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.kernel import Argument, Constant, Variant, declared
-from pytriton_ops.runtime.problem import Integer, Like, Number, TensorInfo, dense_strides
+from pytriton_ops.runtime.problem import Integer, Number, TensorInfo, TensorSpec, dense_strides
 
 Language = Literal["cuda", "triton"]
 Value = TensorInfo | Number | Integer  # an argument of the call, or the result of a host step
@@ -96,9 +96,11 @@ class Plan:
         self.steps.append(HostStep(function, tuple(value.name for value in inputs), name))
         return name
 
-    def computed(self, like: Like, function: Callable[..., Tensor], *inputs: Value) -> TensorInfo:
+    def computed(
+        self, like: TensorSpec, function: Callable[..., Tensor], *inputs: Value
+    ) -> TensorInfo:
         """A host step that gives a contiguous, aligned tensor."""
-        return self._fresh(like, self.on_host(function, *inputs))
+        return self._contiguous(like, self.on_host(function, *inputs))
 
     def derived(self, function: Callable[..., Any], number: Number, *inputs: Value) -> Number:
         """A host step that gives another number, which is on the device if this one is."""
@@ -108,17 +110,17 @@ class Plan:
         """Uninitialised memory for kernels alone. It is no tensor, so no host step can take it."""
         name = f"#{len(self.steps)}"
         self.steps.append(Workspace(max(1, math.prod(shape)) * dtype.itemsize, name))
-        return self._fresh(Like(shape, dtype), name)
+        return self._contiguous(TensorSpec(shape, dtype), name)
 
-    def _fresh(self, like: Like, name: str) -> TensorInfo:
+    def _contiguous(self, like: TensorSpec, name: str) -> TensorInfo:
         device = torch.device("cuda", self.device.index)
         return TensorInfo(like.shape, dense_strides(like.shape), like.dtype, device, 0, name)
 
     @overload
-    def new(self, like: Like) -> TensorInfo: ...
+    def new(self, like: TensorSpec) -> TensorInfo: ...
     @overload
-    def new(self, like: Like | None) -> TensorInfo | None: ...
-    def new(self, like: Like | None) -> TensorInfo | None:
+    def new(self, like: TensorSpec | None) -> TensorInfo | None: ...
+    def new(self, like: TensorSpec | None) -> TensorInfo | None:
         """An uninitialised tensor."""
         if like is None:
             return None
@@ -127,16 +129,16 @@ class Plan:
             like, partial(allocate, like.shape, dense_strides(like.shape), like.dtype)
         )
 
-    def zeros(self, like: Like) -> TensorInfo:
+    def zeros(self, like: TensorSpec) -> TensorInfo:
         return self.computed(
             like, partial(torch.zeros, like.shape, dtype=like.dtype, device="cuda")
         )
 
     def floats(self, *shape: int) -> TensorInfo:
-        return self.new(Like(shape, torch.float32))
+        return self.new(TensorSpec(shape, torch.float32))
 
     def copy(self, info: TensorInfo) -> TensorInfo:
-        return self.computed(Like(info.shape, info.dtype), _contiguous_copy, info)
+        return self.computed(TensorSpec(info.shape, info.dtype), _contiguous_copy, info)
 
     @overload
     def dense(self, info: TensorInfo, alignment: int = 1) -> TensorInfo: ...

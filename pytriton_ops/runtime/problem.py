@@ -53,7 +53,7 @@ class Integer(NamedTuple):
     is_zero: bool = False
 
 
-class Like(NamedTuple):
+class TensorSpec(NamedTuple):
     """A contiguous tensor that is yet to be made."""
 
     shape: tuple[int, ...]
@@ -81,15 +81,15 @@ class Problem(ABC):
         """Raises for bad input. The type of each argument has been checked already."""
 
     @abstractmethod
-    def results(self) -> tuple[Like | None, ...]: ...
+    def results(self) -> tuple[TensorSpec | None, ...]: ...
 
-    def obstacle(self) -> str | None:
-        """Why the kernels cannot serve this call, if they cannot."""
+    def why_unsupported(self) -> str | None:
+        """Why the kernels cannot run this call, if they cannot."""
         return None
 
 
 def float64_among(*dtypes: torch.dtype | None) -> str | None:
-    """The obstacle that most problems have."""
+    """The commonest reason why the kernels cannot run."""
     if torch.float64 in dtypes:
         return "its kernels take float32, bfloat16 and float16, but not float64"
     return None

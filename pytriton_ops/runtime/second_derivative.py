@@ -7,11 +7,11 @@ from torch import Tensor
 
 from pytriton_ops.runtime.autocast import without_autocast
 
-_OBSTACLE = "its kernels have no second derivative"
+_REASON = "its kernels have no second derivative"
 
 
-class DifferentiatedPlainly(torch.autograd.Function):
-    """Runs an operator as usual. Its derivative, if that is ever needed, is its plain form's."""
+class DifferentiatedInTorch(torch.autograd.Function):
+    """Runs an operator as usual. Its derivative, if that is ever needed, is its torch form's."""
 
     @classmethod
     def of(cls, operator: Any, *arguments: Any) -> tuple[Any, ...]:
@@ -38,7 +38,7 @@ class DifferentiatedPlainly(torch.autograd.Function):
                 other if tensor is None else tensor.view_as(tensor)
                 for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
             ]
-            results = ctx.operator.in_plain_operators(arguments, _OBSTACLE)
+            results = ctx.operator.in_torch_operators(arguments, _REASON)
         used = [i for i, grad in enumerate(grads) if grad is not None and results[i].requires_grad]
         inputs = [each for each, needed in zip(arguments, is_needed, strict=True) if needed]
         with without_autocast(inputs[0].device):

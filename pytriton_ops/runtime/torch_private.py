@@ -177,14 +177,6 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     _torch_c._swap_tensor_impl(first, second)
 
 
-def schema_of(operator: Any) -> Any:
-    return operator._schema
-
-
-def argument_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
-
-
 def local_part(tensor: Tensor) -> Tensor:
     """A DTensor's `to_local`, outside autograd. Any other tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)

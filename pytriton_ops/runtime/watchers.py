@@ -36,8 +36,8 @@ def is_tracing() -> bool:
 
 
 @torch_private.run_while_tracing
-def transform_obstacle() -> str | None:
-    """Why only plain operators can serve just now, if that is so."""
+def unsupported_transform() -> str | None:
+    """Why only torch operators can run just now, if that is so."""
     if torch_private.is_under_func_transform() or torch_private.forward_ad_level() >= 0:
         return "its kernels have no rule for torch.func transforms or forward-mode derivatives"
     return None

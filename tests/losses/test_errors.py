@@ -61,7 +61,7 @@ REFUSALS = {
     ),
     "group is of type int": lambda: router(group=-100),
     "backend is 'tpu'": lambda: router(backend="tpu"),
-    "cannot serve this call: .* not float64": lambda: router(
+    "cannot run this call: .* not float64": lambda: router(
         logits=zeros(4, 8).double(), backend="cuda"
     ),
     r"probs has shape \(4, 8\); .* num_experts = 3": lambda: balance(num_experts=3),

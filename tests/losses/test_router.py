@@ -60,7 +60,7 @@ def test_matches_float64(any_backend, rows, experts, topk, dtype, score_function
 
 
 @pytest.mark.parametrize("score_function", ["softmax", "sigmoid"])
-def test_more_experts_than_the_kernels_take_step_down(score_function):
+def test_more_experts_than_the_kernels_take_fall_back(score_function):
     backends._best_on_gpu.cache_clear()  # it warns once
     with pytest.warns(UserWarning, match="2304 experts; its kernels take at most 1024"):
         compare_with_float64(random_logits(9, 2304), 36, None, score_function=score_function)

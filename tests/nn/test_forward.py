@@ -116,7 +116,7 @@ def test_what_is_no_tensor_is_refused():
         RMSNorm(4)([1.0] * 4)
 
 
-def test_a_backend_that_cannot_serve_is_an_error(backend):
+def test_a_backend_that_cannot_run_is_an_error(backend):
     with pytest.raises(RuntimeError, match="need a CUDA device"):
         RMSNorm(4, device="cpu", backend=backend)(torch.ones(4))
 

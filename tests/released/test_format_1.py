@@ -87,9 +87,9 @@ def test_a_pickled_norm_tells_how_it_rounds(path):
 def test_a_pickled_replaced_norm_still_knows_that_its_original_computes_the_same():
     *_, llama, gemma = load_model(LATEST / "model_hugging_face.pt")
     for norm in llama, gemma, *load_model(LATEST / "model_gated_hugging_face.pt"):
-        assert norm._original_can_serve()
+        assert norm._original_can_run()
     llama.rounding = "once"
-    assert not llama._original_can_serve()
+    assert not llama._original_can_run()
 
 
 def test_the_stored_tensor_of_coefficients_stands_for_both():

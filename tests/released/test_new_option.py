@@ -27,7 +27,7 @@ def open_everything_with(folder):
     for path in stored.STORED.glob("*/model_torch.pt"):
         stored.test_a_pickled_model(path, "cpu")
     replaced = stored.load_model(stored.LATEST / "model_torch.pt")[-1]
-    assert replaced.new_flag is False and replaced._original_can_serve()
+    assert replaced.new_flag is False and replaced._original_can_run()
 
 
 def test_stored_programs_and_modules_open(tmp_path):

@@ -67,7 +67,7 @@ def test_a_known_major_version_keeps_the_kernels_of_both_backends():
     assert names == [*norm, *norm, *router, *router, "rms_norm_forward"]
 
 
-def check_that_plain_operators_serve():
+def check_that_torch_operators_run():
     x = torch.full((4,), 2.0, device="cuda")
     with record() as activity, pytest.warns(UserWarning, match="'torch' backend.*NVRTC.*sm_190"):
         assert rms_norm(x, eps=0).tolist() == [1] * 4
@@ -79,4 +79,4 @@ def check_that_plain_operators_serve():
 
 @pytest.mark.simulator
 def test_an_unknown_major_version_gets_plain_operators_and_a_warning():
-    run_in_process(check_that_plain_operators_serve, profile="sm_190")
+    run_in_process(check_that_torch_operators_run, profile="sm_190")

@@ -69,12 +69,12 @@ def test_a_misspelt_variable(backend_used, monkeypatch):
     ("made_as", "reason"),
     [({}, "on cpu"), ({"device": "cuda", "dtype": torch.float64}, "not float64")],
 )
-def test_a_backend_that_was_asked_for_and_cannot_serve(backend, made_as, reason):
-    with pytest.raises(RuntimeError, match=f"backend is '{backend}', which cannot serve.*{reason}"):
+def test_a_backend_that_was_asked_for_and_cannot_run(backend, made_as, reason):
+    with pytest.raises(RuntimeError, match=f"backend is '{backend}', which cannot run.*{reason}"):
         rms_norm(torch.ones(2, 4, **made_as), backend=backend)
 
 
-def test_a_step_down_warns_once_with_the_reason(backend_used, monkeypatch):
+def test_a_fallback_warns_once_with_the_reason(backend_used, monkeypatch):
     def missing():
         raise OSError("libnvrtc is missing")
 
@@ -86,11 +86,11 @@ def test_a_step_down_warns_once_with_the_reason(backend_used, monkeypatch):
     assert ["libnvrtc is missing" in message for message in ours] == [True]
 
 
-def test_float64_on_the_gpu_steps_down_to_torch(backend_used):
+def test_float64_on_the_gpu_falls_back_to_torch(backend_used):
     with pytest.warns(UserWarning, match="'torch' backend.*not float64"):
         assert backend_used(torch.float64) == "torch"
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_cpu_is_no_step_down():
+def test_the_cpu_is_no_fallback():
     assert rms_norm(torch.full((4,), 2.0), eps=0).tolist() == [1] * 4

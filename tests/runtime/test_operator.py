@@ -12,7 +12,7 @@ from pytriton_ops.runtime import launch
 from pytriton_ops.runtime.device import describe_device
 from pytriton_ops.runtime.operator import forget_prepared_calls
 from pytriton_ops.runtime.plan import Plan
-from pytriton_ops.runtime.problem import Like, Number
+from pytriton_ops.runtime.problem import Number, TensorSpec
 from tests.support.accuracy import assert_same_bits
 from tests.support.processes import run_in_process
 
@@ -111,10 +111,12 @@ def test_a_cuda_kernels_number_takes_no_constant(value):
 
 def test_a_plan_may_have_any_number_of_values():
     plan = Plan(describe_device(0), "cuda")
-    ones = [plan.computed(Like((), torch.int64), lambda: torch.tensor(1)) for _ in range(1000)]
+    ones = [
+        plan.computed(TensorSpec((), torch.int64), lambda: torch.tensor(1)) for _ in range(1000)
+    ]
     for _ in range(100):
         plan.workspace(1)
-    total = plan.computed(Like((), torch.int64), lambda *each: sum(each), *ones)
+    total = plan.computed(TensorSpec((), torch.int64), lambda *each: sum(each), *ones)
     assert launch.prepare(plan, [], [total])() == (1000,)
 
 

@@ -7,19 +7,19 @@
 
 struct RowGradient {
   float shift, scale, uniform, at_label;
-  int label;  // its column, or -1
-  int words;  // the columns from here on are padding
+  int label;    // its column, or -1
+  int classes;  // the columns from here on are padding
 
   template <int kSize>
   DEVICE void store(const PackedVector<Logit, kSize>& logits, int column, Logit* row) const {
     auto x = logits.unpack();
 #pragma unroll
     for (float& value : x.at) value = fmaf(shifted_exp(value, shift), scale, -uniform);
-    if (static_cast<u32>(label - column) < kSize || column + kSize > words) {
+    if (static_cast<u32>(label - column) < kSize || column + kSize > classes) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         if (column + i == label) x.at[i] -= at_label;
-        if (column + i >= words) x.at[i] = 0.0f;
+        if (column + i >= classes) x.at[i] = 0.0f;
       }
     }
     store_floats<kSize>(row + column, x.at);
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                            const Logit* logits, RowLayout logit_layout,
                            const Label* __restrict__ labels, RowLayout label_layout,
                            i64 ignore_index, const float* __restrict__ statistics, i64 rows,
-                           i64 first_word, i64 words, i64 width, i64 parts, i64 vocab_size,
+                           i64 first_class, i64 classes, i64 width, i64 parts, i64 vocab_size,
                            Number<kLabelSmoothingOnDevice> label_smoothing,
                            Number<kZCoeffOnDevice> z_coeff, Logit* grad, i64 grad_stride) {
   const u32 row = blockIdx.x / static_cast<u32>(parts), part = blockIdx.x % static_cast<u32>(parts);
@@ -60,8 +60,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       __fdividef(g * (1.0f + 2.0f * z * (shift + __logf(exp_sum))), exp_sum),
       __fdividef(g * smoothing, to_float(vocab_size)),
       g * (1.0f - smoothing),
-      label >= first_word && label < first_word + words ? static_cast<int>(label - first_word) : -1,
-      static_cast<int>(words)};
+      label >= first_class && label < first_class + classes ? static_cast<int>(label - first_class)
+                                                            : -1,
+      static_cast<int>(classes)};
 
   const int tail = own.tail + threadIdx.x;
   if (own.in_head) gradient.store(load_vector<1>(x + threadIdx.x), threadIdx.x, dx);

@@ -75,17 +75,17 @@ DEVICE Summary merged_over_lanes(Summary summary) {
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     cross_entropy_scan(const Logit* __restrict__ logits, RowLayout logit_layout,
                        const Label* __restrict__ labels, RowLayout label_layout, i64 ignore_index,
-                       i64 rows, i64 first_word, i64 words,  // those that these logits are of
+                       i64 rows, i64 first_class, i64 classes,  // those that these logits are of
                        i64 parts, i64 first_part, float* summaries) {
   launch_dependents();
   const u32 row = blockIdx.x / static_cast<u32>(parts), part = blockIdx.x % static_cast<u32>(parts);
   const Logit* x = logits + logit_layout.offset_of(row);
   const i64 label = labels[label_layout.offset_of(row)];
-  const RowPart own(x, label == ignore_index && !kArgmax ? 0 : words, part);
+  const RowPart own(x, label == ignore_index && !kArgmax ? 0 : classes, part);
 
   float label_logit = not_a_number();
-  if (part == 0 && threadIdx.x == 0 && label >= first_word && label < first_word + words) {
-    label_logit = to_float(x[label - first_word]);
+  if (part == 0 && threadIdx.x == 0 && label >= first_class && label < first_class + classes) {
+    label_logit = to_float(x[label - first_class]);
   }
 
   Summary summary;
@@ -106,6 +106,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   summary = merged_over_lanes<kWarps>(Summary::load(of_warps, 0, kWarps, threadIdx.x % kWarps));
   if (threadIdx.x != 0) return;
   summary.label_logit = label_logit;
-  if (summary.argmax != kNoColumn) summary.argmax += first_word;
+  if (summary.argmax != kNoColumn) summary.argmax += first_class;
   summary.store(summaries, first_part + part, rows, row);
 }

@@ -17,12 +17,12 @@ def gradient_of(
     x: tl.tensor, column: tl.tensor, is_plain: "tl.tensor | bool", of_row: tl.tuple
 ) -> tl.tensor:
     """Each thread's vector begins at `column`. Plain ones hold neither the label nor padding."""
-    shift, scale, uniform, at_label, label, words = of_row
+    shift, scale, uniform, at_label, label, classes = of_row
     grad = tl.fma(shifted_exp(x.to(tl.float32), shift), scale, -uniform)
     if not is_plain:
         within = tl.arange(0, x.shape[1])[None, :]
         grad = tl.where(within == label - column, grad - at_label, grad)
-        grad = tl.where(within < words - column, grad, 0.0)
+        grad = tl.where(within < classes - column, grad, 0.0)
     return grad.to(x.dtype)
 
 
@@ -37,8 +37,8 @@ def cross_entropy_backward(
     ignore_index: tl.tensor,
     statistics: tl.tensor,
     rows: tl.tensor,
-    first_word: tl.tensor,
-    words: tl.tensor,  # the columns from here on are padding
+    first_class: tl.tensor,
+    classes: tl.tensor,  # the columns from here on are padding
     width: tl.tensor,
     parts: tl.tensor,
     vocab_size: tl.tensor,
@@ -57,13 +57,13 @@ def cross_entropy_backward(
     g = tl.load(loss_grad + offset_of(row, loss_grad_layout))
     shift, exp_sum = tl.load(statistics + row), tl.load(statistics + rows + row)
     smoothing, z_coeff = value_of(label_smoothing), value_of(z_coeff)
-    has_label = (label >= first_word) & (label < first_word + words)
+    has_label = (label >= first_class) & (label < first_class + classes)
     is_zero = (label == ignore_index) | (g == 0)  # such a row is all padding, and is not read
-    label = tl.where(has_label, label - first_word, -1).to(tl.int32)
-    words = tl.where(is_zero, 0, words).to(tl.int32)
+    label = tl.where(has_label, label - first_class, -1).to(tl.int32)
+    classes = tl.where(is_zero, 0, classes).to(tl.int32)
     scale = g * (1 + 2 * z_coeff * (shift + tl.log(exp_sum))) / exp_sum
     uniform = g * smoothing / vocab_size.to(tl.float32)
-    of_row = shift, scale, uniform, g * (1 - smoothing), label, words
+    of_row = shift, scale, uniform, g * (1 - smoothing), label, classes
 
     thread = tl.arange(0, config.threads)[:, None]
     column = tl.where(thread < head, thread, tail + thread - head)
@@ -76,7 +76,7 @@ def cross_entropy_backward(
         batch = load_batch(aligned(x + start, config), tl.where(is_zero, 0, end - vector), config)
         for load in tl.static_range(config.loads):
             low, high = start + load * SIZE, start + (load + 1) * SIZE
-            is_plain = ((label < low) | (label >= high)) & (high <= words)
+            is_plain = ((label < low) | (label >= high)) & (high <= classes)
             values = gradient_of(batch[load], low + thread * config.vector, is_plain, of_row)
             offset, is_there = batch_place(load, end - vector, config)
             tl.store(aligned(dx + start, config) + offset, values, is_there)

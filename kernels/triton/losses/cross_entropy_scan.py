@@ -25,8 +25,8 @@ def cross_entropy_scan(
     label_layout: tl.tuple,
     ignore_index: tl.tensor,
     rows: tl.tensor,
-    first_word: tl.tensor,  # these logits are of `words` words from this one on
-    words: tl.tensor,
+    first_class: tl.tensor,  # these logits are of so many `classes` from this one on
+    classes: tl.tensor,
     parts: tl.tensor,
     first_part: tl.tensor,
     summaries: tl.tensor,
@@ -36,13 +36,13 @@ def cross_entropy_scan(
     row, part = tl.program_id(0) // parts.to(tl.int32), tl.program_id(0) % parts.to(tl.int32)
     x = logits + offset_of(row, logit_layout)
     label = tl.load(labels + offset_of(row, label_layout)).to(tl.int64)
-    width = words.to(tl.int32)
+    width = classes.to(tl.int32)
     if not config.argmax:
         width = tl.where(label == ignore_index, 0, width)
     head, tail, first, end = row_part(x, width, part, config)
 
-    has_label = (part == 0) & (label >= first_word) & (label < first_word + words)
-    label_logit = tl.load(x + (label - first_word), has_label, other=float("nan")).to(tl.float32)
+    has_label = (part == 0) & (label >= first_class) & (label < first_class + classes)
+    label_logit = tl.load(x + (label - first_class), has_label, other=float("nan")).to(tl.float32)
 
     # Each thread starts from one column of the head or the tail, if there is one for it.
     thread = tl.arange(0, config.threads)
@@ -83,7 +83,7 @@ def cross_entropy_scan(
     first_largest = tl.full([], NO_COLUMN, tl.int32)
     if config.argmax:
         first_largest = tl.min(tl.where(largest == of_block, argmax, NO_COLUMN))
-        first_largest += first_word.to(tl.int32)
+        first_largest += first_class.to(tl.int32)
     summary = (
         of_block,
         tl.sum(exp_sum * shifted_exp(largest, shift_for(of_block))),

@@ -70,7 +70,7 @@ def _has_latent_norms(layer: Any, config: TransformerConfig) -> bool:
     )
 
 
-def obstacle_to_unfolding(layer: Any, fold: Fold, config: TransformerConfig) -> str | None:
+def why_not_unfolded(layer: Any, fold: Fold, config: TransformerConfig) -> str | None:
     if fold.linear == "mlp.linear_fc1" and class_of(slot_at(layer, "mlp")) is not MLP:
         return f"{class_of(slot_at(layer, 'mlp')).__name__} needs its norm inside the linear layer"
     if config.tp_comm_overlap:

@@ -96,7 +96,7 @@ FusedGatedDeltaNet2 = _fused_class("GatedDeltaNet2", "silu")
 FusedKimiDeltaAttention = _fused_class("KimiDeltaAttention", "sigmoid")
 
 
-def obstacle_to_fusing(layer: Any, config: TransformerConfig) -> str | None:
+def why_not_fused(layer: Any, config: TransformerConfig) -> str | None:
     if not isinstance(layer, ModuleSpec) or class_of(layer) not in _FUSED:
         return "the layer is not a ModuleSpec of one of Megatron's own delta nets"
     if not hasattr(layer.module, "_apply_gated_norm"):

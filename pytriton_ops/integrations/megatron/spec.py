@@ -159,7 +159,7 @@ class _Conversion:
 
     def _convert_folds(self, layer: Any, prefix: str) -> Any:
         for fold in folded.folds_in(layer, self.config):
-            reason = self._reason_to_leave(_TE_NORM, "") or folded.obstacle_to_unfolding(
+            reason = self._reason_to_leave(_TE_NORM, "") or folded.why_not_unfolded(
                 layer, fold, self.config
             )
             if reason is None and not self.unfold:
@@ -182,7 +182,7 @@ class _Conversion:
         built = spec_tree.class_of(spec_tree.slot_at(layer, "out_norm"))
         if built not in _STOCK_NORMS or self._reason_to_leave(built, "") is not None:
             return layer
-        if (reason := gated.obstacle_to_fusing(layer, self.config)) is not None:
+        if (reason := gated.why_not_fused(layer, self.config)) is not None:
             self.report.left[prefix + "out_norm's gate"] = reason
             return layer
         self.report.replaced[prefix + "out_norm"] = f"{_name(built)}, and a gate after it"

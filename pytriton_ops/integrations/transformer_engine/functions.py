@@ -132,7 +132,7 @@ class NormFunctions:
         if zero_centered_gamma and _asks_for_cudnn_rounding():
             return "NVTE_ZERO_CENTERED_GAMMA_IN_WTYPE asks for another rounding than ours"
         if self._backend is None and why_not("cuda", x.device):
-            return why_not("triton", x.device)  # TE's kernel is better than plain operators
+            return why_not("triton", x.device)  # TE's kernel is better than torch operators
         return None
 
     def _leave(self, name: str, reason: str, *, warns: bool = True) -> Any:

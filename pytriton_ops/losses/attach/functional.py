@@ -58,7 +58,7 @@ def keep_in_graph(output: Output, tensors: Tensor | Iterable[Tensor]) -> Output:
 
 def _map_outputs(name: str, output: Output, run: Attach, trace: Attach, *arguments: Any) -> Output:
     """Replaces the tensors that need a gradient or, if none does, those that could have one."""
-    if watchers.transform_obstacle():
+    if watchers.unsupported_transform():
         raise RuntimeError(
             f"{name} acts on backward passes only, and was called under a torch.func transform or "
             "forward-mode AD; return the tensors from the function instead"

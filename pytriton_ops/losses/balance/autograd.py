@@ -15,7 +15,7 @@ forward = Operator(
     Entry("balance_forward", "probs counts total tokens factor backend factor_tensor"),
     results=1,
     plan=plan.forward,
-    plain=torch_backend.forward,
+    in_torch=torch_backend.forward,
     labels={"counts": "tokens_per_expert", "total": "total_num_tokens"},
 )
 backward = Operator(
@@ -23,7 +23,7 @@ backward = Operator(
     Entry("balance_backward", "loss_grad counts total rows tokens factor backend factor_tensor"),
     results=1,
     plan=plan.backward,
-    plain=torch_backend.backward,
+    in_torch=torch_backend.backward,
 )
 
 

@@ -31,7 +31,7 @@ def fused_moe_aux_loss(
         num_experts: How many experts there are.
         topk: Experts per token.
         coeff: The loss's coefficient.
-        backend: "cuda", "triton" or "torch"; by default the best that serves.
+        backend: "cuda", "triton" or "torch"; by default the best that can run.
     """
     check_is_tensor("probs", probs)
     check_integer("num_experts", num_experts, 1)

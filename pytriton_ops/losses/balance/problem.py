@@ -10,7 +10,14 @@ import torch
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import FLOATS, INDICES, check_info, check_scalar
 from pytriton_ops.runtime.floats import Float
-from pytriton_ops.runtime.problem import Integer, Like, Number, Problem, TensorInfo, float64_among
+from pytriton_ops.runtime.problem import (
+    Integer,
+    Number,
+    Problem,
+    TensorInfo,
+    TensorSpec,
+    float64_among,
+)
 
 
 class BalanceProblem(Problem):
@@ -24,7 +31,7 @@ class BalanceProblem(Problem):
     def device(self) -> torch.device:
         return self.counts.device
 
-    def obstacle(self) -> str | None:
+    def why_unsupported(self) -> str | None:
         return float64_among(*[like and like.dtype for like in self.results()])
 
 
@@ -42,8 +49,8 @@ class ForwardProblem(BalanceProblem):
         check_info(self.counts, INDICES + FLOATS, self.probs.device, self.probs.shape[1:])
         check_scalar(self.total, self.device)
 
-    def results(self) -> tuple[Like]:
-        return (Like((), self.probs.dtype),)
+    def results(self) -> tuple[TensorSpec]:
+        return (TensorSpec((), self.probs.dtype),)
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,9 @@ class BackwardProblem(BalanceProblem):
         check_info(self.loss_grad, FLOATS, self.device, ())
         check_scalar(self.total, self.device)
 
-    def results(self) -> tuple[Like]:
-        return (Like((self.rows, *self.counts.shape), self.loss_grad.dtype),)
+    def results(self) -> tuple[TensorSpec]:
+        return (TensorSpec((self.rows, *self.counts.shape), self.loss_grad.dtype),)
 
 
 def per_tokens_squared(factor: Float, tokens: int) -> Float:
-    return factor / tokens / tokens if tokens else abs(factor) * 0.0
+    return factor / tokens / tokens if tokens else factor - factor  # a 0 of its own kind

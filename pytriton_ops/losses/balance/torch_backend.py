@@ -1,4 +1,4 @@
-"""`fused_moe_aux_loss` in plain operators."""
+"""`fused_moe_aux_loss` in torch operators."""
 
 from typing import Any
 

@@ -35,7 +35,7 @@ forward = Operator(
     Entry("cross_entropy_forward", f"logits {_FORWARD}"),
     results=3,
     plan=plan.forward,
-    plain=torch_backend.forward,
+    in_torch=torch_backend.forward,
     retired=_RETIRED,
 )
 backward = Operator(
@@ -43,7 +43,7 @@ backward = Operator(
     Entry("cross_entropy_backward", f"loss_grad statistics logits {_SETTINGS} {_TENSORS}"),
     results=1,
     plan=plan.backward,
-    plain=torch_backend.backward,
+    in_torch=torch_backend.backward,
     retired=_RETIRED,
 )
 linear_forward = Operator(
@@ -51,7 +51,7 @@ linear_forward = Operator(
     Entry("linear_cross_entropy_forward", f"hidden weight weight_grad_into {_FORWARD}"),
     results=3,
     plan=plan.linear_forward,
-    plain=torch_backend.linear_forward,
+    in_torch=torch_backend.linear_forward,
     retired=_RETIRED,
 )
 linear_backward = Operator(
@@ -68,7 +68,7 @@ linear_backward = Operator(
     ),
     results=2,
     plan=plan.linear_backward,
-    plain=torch_backend.linear_backward,
+    in_torch=torch_backend.linear_backward,
     mutates={"weight_grad_into": "Tensor(a!)"},
     retired=_RETIRED,
 )

@@ -21,7 +21,7 @@ class Exchange:
         self._group_name = problem.merging.group_name
         start, size = problem.options.vocab_start, problem.options.vocab_size
         self._of_size = _hash(size, -1)  # in every mark, so that the ranks must agree on the size
-        self._mark = _hash(size, start + problem.words) - _hash(size, start) + self._of_size
+        self._mark = _hash(size, start + problem.classes) - _hash(size, start) + self._of_size
         self._of_whole = _hash(size, size) - _hash(size, 0)
         self._complaint = (  # a device-side assert takes 255 characters
             f"the ranks' slices overlap or leave a gap: this one has {problem.width} columns from "

@@ -49,26 +49,26 @@ def cross_entropy(
     token's loss and gradient NaN.
 
     Args:
-        logits: [..., words], with the vocabulary last. They may be -inf. A DTensor gives
+        logits: [..., classes], with the vocabulary last. They may be -inf. A DTensor gives
             DTensors, and its vocabulary is never gathered.
         labels: [...], int32 or int64. With a group they are global, and the same on each rank.
         ignore_index: A token with this label has a loss and a gradient of exactly zero.
         label_smoothing: From 0 to 1, as in `torch.nn.functional.cross_entropy`.
         z_coeff: The z loss's coefficient.
         group: The ranks that each hold a slice of the vocabulary. All get the same losses.
-        vocab_start: The first word of this rank's slice; by default its rank times its width.
+        vocab_start: The first class of this rank's slice; by default its rank times its width.
             Slices of unequal widths need this and `vocab_size`. Every rank raises an error
             if the slices overlap or leave a gap.
-        vocab_size: The number of words over all ranks. Later columns are padding: they are left
+        vocab_size: The number of classes over all ranks. Later columns are padding: they are left
             out of the loss, and their gradient is zero.
-        return_argmax: Return (losses, argmax), with each token's first most likely word. That is
+        return_argmax: Return (losses, argmax), with each token's first most likely class. That is
             -1 where the logits hold NaN or +inf, or are all -inf.
         allow_unknown_labels: As in Megatron-Core, a label out of range gets the loss of the most
-            likely word, and the softmax as its gradient.
+            likely class, and the softmax as its gradient.
         check: Synchronise, and raise IndexError for a label out of range.
-        backend: "cuda", "triton" or "torch"; by default the best that serves.
+        backend: "cuda", "triton" or "torch"; by default the best that can run.
     """
-    _check_dimensions("logits", logits, "(..., words)", 1)
+    _check_dimensions("logits", logits, "(..., classes)", 1)
     if has_dtensor(logits):
         from pytriton_ops.losses.cross_entropy import sharded
 
@@ -124,14 +124,14 @@ def linear_cross_entropy(
 
     Args:
         hidden: [..., features]. With a group it is the same on each rank.
-        weight: [words, features], in the dtype of `hidden`, unless autocast casts both.
+        weight: [classes, features], in the dtype of `hidden`, unless autocast casts both.
         weight_grad_into: A contiguous float32 tensor of the weight's shape, such as a `main_grad`.
             The backward adds the weight's gradient to it, unrounded, and leaves `weight.grad` be.
 
     The other arguments are those of `cross_entropy`.
     """
     _check_dimensions("hidden", hidden, "(..., features)", 1)
-    _check_dimensions("weight", weight, "(words, features)", 2, 2)
+    _check_dimensions("weight", weight, "(classes, features)", 2, 2)
     if has_dtensor(hidden, weight):
         from pytriton_ops.losses.cross_entropy import sharded
 
@@ -183,7 +183,7 @@ def _options(
     check_group("group", group)
     check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-    if ranks > 1 and watchers.transform_obstacle():
+    if ranks > 1 and watchers.unsupported_transform():
         raise RuntimeError(
             "group is given under a torch.func transform or forward-mode AD, which cannot follow "
             "its collective; expected group=None"
@@ -197,7 +197,7 @@ def _options(
     if vocab_start not in (None, 0):
         raise ValueError(f"vocab_start is {vocab_start}; expected 0, since there is no other rank")
     if width == 0:
-        raise ValueError("the vocabulary has 0 words; expected at least 1")
+        raise ValueError("the vocabulary has 0 classes; expected at least 1")
     if vocab_size is None:
         vocab_size = width
     check_integer("vocab_size", vocab_size, 1, width)
@@ -216,7 +216,7 @@ def _checked_destination(into: Into, weight: Tensor) -> Into:
         return None
     if not (isinstance(into, Tensor) or (isinstance(into, GradientSink) and not into.is_exact)):
         refuse_type("weight_grad_into", into, "a float32 tensor")
-    refuse_into(into, watchers.transform_obstacle())
+    refuse_into(into, watchers.unsupported_transform())
     check_into(into, weight)
     return pinned_buffer_of(into, weight) if isinstance(into, Tensor) else into
 

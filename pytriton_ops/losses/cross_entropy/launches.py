@@ -18,7 +18,7 @@ from pytriton_ops.losses.cross_entropy.problem import (
 )
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, Plan
-from pytriton_ops.runtime.problem import WIDEST_ACCESS, Integer, Like, TensorInfo
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, Integer, TensorInfo, TensorSpec
 from pytriton_ops.runtime.rows import MAX_LEVELS, RowLayout
 
 _LOADS = 4  # that a thread has in flight: 64 bytes, of the widest
@@ -67,10 +67,10 @@ class Scans:
         self._part_size = _SUMMARY_FIELDS * problem.rows
         self._summaries = plan.floats(parts * self._part_size + bool(problem.merging.group_name))
 
-    def add(self, logits: TensorInfo, words: slice) -> None:
-        """`logits` holds these of this rank's words, from its first column on."""
+    def add(self, logits: TensorInfo, classes: slice) -> None:
+        """`logits` holds these of this rank's classes, from its first column on."""
         problem, plan = self._problem, self._plan
-        rows, count = Rows.of(plan, logits, 1), words.stop - words.start
+        rows, count = Rows.of(plan, logits, 1), classes.stop - classes.start
         parts = _parts(problem, count)
         flags = {"smoothing": problem.smooths, "argmax": problem.return_argmax}
         vector = WIDEST_ACCESS // problem.dtype.itemsize
@@ -80,8 +80,8 @@ class Scans:
             logits=rows.tensor,
             logit_layout=rows.layout,
             **_tokens(problem, self._labels),
-            first_word=problem.options.vocab_start + words.start,
-            words=count,
+            first_class=problem.options.vocab_start + classes.start,
+            classes=count,
             parts=parts,
             first_part=self._parts_done,
             summaries=self._summaries,
@@ -97,7 +97,7 @@ class Scans:
             own = plan.floats(self._part_size + 1)
             self._merge(self._summaries, self._parts_done, self._part_size, merged=own)
         # A row of this shape for each rank. Their number is read in every call.
-        of_ranks = plan.computed(Like(own.shape, own.dtype), Exchange(self._problem), own)
+        of_ranks = plan.computed(TensorSpec(own.shape, own.dtype), Exchange(self._problem), own)
         self._merge(of_ranks, Integer(plan.on_host(len, of_ranks)), own.elements, **results)
 
     def _merge(
@@ -132,8 +132,8 @@ class Gradients:
             **_coefficients(problem),
         }
 
-    def write(self, logits: TensorInfo, words: slice, width: int, grad: TensorInfo) -> None:
-        """Fills `width` columns of the contiguous `grad`: with zeros, after those of `words`."""
+    def write(self, logits: TensorInfo, classes: slice, width: int, grad: TensorInfo) -> None:
+        """Fills `width` columns of the contiguous `grad`: with zeros, after those of `classes`."""
         problem, rows, stride = self._problem, Rows.of(self._plan, logits, 1), grad.shape[-1]
         parts = _parts(problem, width)
         self._plan.launch(
@@ -141,8 +141,8 @@ class Gradients:
             (problem.rows * parts,),
             logits=rows.tensor,
             logit_layout=rows.layout,
-            first_word=problem.options.vocab_start + words.start,
-            words=words.stop - words.start,
+            first_class=problem.options.vocab_start + classes.start,
+            classes=classes.stop - classes.start,
             width=width,
             parts=parts,
             grad=grad,

@@ -14,14 +14,14 @@ from pytriton_ops.losses.cross_entropy.problem import (
     LinearForwardProblem,
 )
 from pytriton_ops.runtime.plan import Plan
-from pytriton_ops.runtime.problem import Like, TensorInfo
+from pytriton_ops.runtime.problem import TensorInfo, TensorSpec
 
 
 def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo | None]:
-    results, words = [plan.new(like) for like in problem.results()], slice(0, problem.words)
+    results, classes = [plan.new(like) for like in problem.results()], slice(0, problem.classes)
     if problem.rows:
-        scans = Scans(problem, plan, [words])
-        scans.add(problem.logits, words)
+        scans = Scans(problem, plan, [classes])
+        scans.add(problem.logits, classes)
         scans.finish(*results)  # type: ignore[arg-type]
     return results
 
@@ -29,7 +29,9 @@ def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo | None]:
 def backward(problem: BackwardProblem, plan: Plan) -> list[TensorInfo]:
     grad = plan.new(*problem.results())
     if grad.elements:
-        Gradients(problem, plan).write(problem.logits, slice(0, problem.words), problem.width, grad)
+        Gradients(problem, plan).write(
+            problem.logits, slice(0, problem.classes), problem.width, grad
+        )
     return [grad]
 
 
@@ -37,11 +39,11 @@ def linear_forward(problem: LinearForwardProblem, plan: Plan) -> list[TensorInfo
     results = [plan.new(like) for like in problem.results()]
     if problem.rows:
         hidden = _as_matrix(problem.hidden, plan)
-        logits = plan.new(Like((problem.rows, problem.slice_width), problem.dtype))
+        logits = plan.new(TensorSpec((problem.rows, problem.slice_width), problem.dtype))
         scans = Scans(problem, plan, problem.slices)
-        for words in problem.slices:
-            plan.on_host(partial(_project, words), hidden, problem.weight, logits)
-            scans.add(logits, words)
+        for classes in problem.slices:
+            plan.on_host(partial(_project, classes), hidden, problem.weight, logits)
+            scans.add(logits, classes)
         scans.finish(*results)  # type: ignore[arg-type]
     return results
 
@@ -53,26 +55,26 @@ def linear_backward(problem: LinearBackwardProblem, plan: Plan) -> list[TensorIn
 
     weight, into = problem.weight, problem.weight_grad_into
     weight_grad = plan.new(weight_like)
-    if weight_grad and problem.words < problem.width:
-        plan.on_host(lambda grad: grad[problem.words :].zero_(), weight_grad)
+    if weight_grad and problem.classes < problem.width:
+        plan.on_host(lambda grad: grad[problem.classes :].zero_(), weight_grad)
     # The hidden state's gradient is written last. Until then its memory holds the hidden state.
-    hidden_grad = plan.new(Like(problem.hidden.shape, problem.dtype))
+    hidden_grad = plan.new(TensorSpec(problem.hidden.shape, problem.dtype))
     without_ignored = partial(_without_ignored_rows, problem.options.ignore_index)
     plan.on_host(without_ignored, problem.hidden, problem.labels, problem.loss_grad, hidden_grad)
     hidden = _as_matrix(hidden_grad, plan)
-    total = plan.zeros(Like(hidden.shape, torch.float32)) if hidden_like else None
+    total = plan.zeros(TensorSpec(hidden.shape, torch.float32)) if hidden_like else None
 
-    logits = plan.new(Like((problem.rows, problem.slice_width), problem.dtype))
+    logits = plan.new(TensorSpec((problem.rows, problem.slice_width), problem.dtype))
     gradients = Gradients(problem, plan)
-    for words in problem.slices:
-        plan.on_host(partial(_project, words), hidden, weight, logits)
-        gradients.write(logits, words, words.stop - words.start, logits)
+    for classes in problem.slices:
+        plan.on_host(partial(_project, classes), hidden, weight, logits)
+        gradients.write(logits, classes, classes.stop - classes.start, logits)
         if total:
-            plan.on_host(partial(_add_hidden_grad, words), logits, weight, total)
+            plan.on_host(partial(_add_hidden_grad, classes), logits, weight, total)
         if weight_grad:
-            plan.on_host(partial(_write_weight_grad, words), logits, hidden, weight_grad)
+            plan.on_host(partial(_write_weight_grad, classes), logits, hidden, weight_grad)
         elif into and problem.wants_weight:
-            plan.on_host(partial(_add_weight_grad, words), logits, hidden, into)
+            plan.on_host(partial(_add_weight_grad, classes), logits, hidden, into)
     if total:
         plan.on_host(Tensor.copy_, hidden, total)
     return [hidden_grad if total else None, weight_grad]
@@ -91,25 +93,25 @@ def _without_ignored_rows(
     torch.where(counts[..., None], hidden, hidden.new_zeros(()), out=out)
 
 
-def _in_use(logits: Tensor, words: slice) -> Tensor:
+def _in_use(logits: Tensor, classes: slice) -> Tensor:
     """The last slice is narrower than the buffer, whose rows stay aligned for the products."""
-    return logits[:, : words.stop - words.start]
+    return logits[:, : classes.stop - classes.start]
 
 
-def _project(words: slice, hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
-    torch.mm(hidden, weight[words].T, out=_in_use(logits, words))
+def _project(classes: slice, hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
+    torch.mm(hidden, weight[classes].T, out=_in_use(logits, classes))
 
 
-def _add_hidden_grad(words: slice, logits_grad: Tensor, weight: Tensor, total: Tensor) -> None:
-    _add_product(total, _in_use(logits_grad, words), weight[words])
+def _add_hidden_grad(classes: slice, logits_grad: Tensor, weight: Tensor, total: Tensor) -> None:
+    _add_product(total, _in_use(logits_grad, classes), weight[classes])
 
 
-def _write_weight_grad(words: slice, logits_grad: Tensor, hidden: Tensor, grad: Tensor) -> None:
-    torch.mm(_in_use(logits_grad, words).T, hidden, out=grad[words])
+def _write_weight_grad(classes: slice, logits_grad: Tensor, hidden: Tensor, grad: Tensor) -> None:
+    torch.mm(_in_use(logits_grad, classes).T, hidden, out=grad[classes])
 
 
-def _add_weight_grad(words: slice, logits_grad: Tensor, hidden: Tensor, into: Tensor) -> None:
-    _add_product(into[words], _in_use(logits_grad, words).T, hidden)
+def _add_weight_grad(classes: slice, logits_grad: Tensor, hidden: Tensor, into: Tensor) -> None:
+    _add_product(into[classes], _in_use(logits_grad, classes).T, hidden)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -14,15 +14,15 @@ from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import FLOATS, INDICES, check_info, check_integer
 from pytriton_ops.runtime.plan import ceil_div
 from pytriton_ops.runtime.problem import (
-    Like,
     Number,
     Problem,
     TensorInfo,
+    TensorSpec,
     arithmetic_dtype,
     float64_among,
 )
 
-_MOST_WORDS = _MOST_ROWS = 2**30  # the kernels count both in 32 bits, and only offsets in 64
+_MOST_CLASSES = _MOST_ROWS = 2**30  # the kernels count both in 32 bits, and only offsets in 64
 
 # The output layer is walked in eighths, which leaves room under a quarter of the whole logits. A
 # narrow slice would spend its time on the hidden state's fp32 gradient, which each slice rewrites,
@@ -32,7 +32,7 @@ _SLICES, _NARROWEST_SLICE, _WIDEST_SLICE, _MATRIX_TILE = 8, 2048, 16384, 256
 
 class Options(NamedTuple):
     ignore_index: int
-    vocab_start: int  # the first word that this rank holds
+    vocab_start: int  # the first class that this rank holds
     vocab_size: int  # over all ranks, without padding
     backend: Backend | None
 
@@ -61,7 +61,7 @@ class CrossEntropyProblem(Problem):
         """How many columns of logits this rank has."""
 
     @property
-    def words(self) -> int:
+    def classes(self) -> int:
         """How many of those are not padding."""
         return max(0, min(self.width, self.options.vocab_size - self.options.vocab_start))
 
@@ -81,9 +81,9 @@ class CrossEntropyProblem(Problem):
     def requested_backend(self) -> str | None:
         return self.options.backend
 
-    def obstacle(self) -> str | None:
-        if max(self.width, self.options.vocab_size) > _MOST_WORDS or self.rows > _MOST_ROWS:
-            return f"its kernels take at most {_MOST_WORDS} words and {_MOST_ROWS} rows"
+    def why_unsupported(self) -> str | None:
+        if max(self.width, self.options.vocab_size) > _MOST_CLASSES or self.rows > _MOST_ROWS:
+            return f"its kernels take at most {_MOST_CLASSES} classes and {_MOST_ROWS} rows"
         return float64_among(self.dtype)
 
     def _check_with(self, by_token: TensorInfo) -> None:
@@ -97,10 +97,12 @@ class CrossEntropyProblem(Problem):
             assert like is not None
             check_info(info, [like.dtype], self.device, like.shape)
 
-    def _forward_results(self, with_argmax: bool) -> tuple[Like, Like, Like | None]:
+    def _forward_results(
+        self, with_argmax: bool
+    ) -> tuple[TensorSpec, TensorSpec, TensorSpec | None]:
         shape, dtype = self.labels.shape, arithmetic_dtype(self.dtype)
-        argmax = Like(shape, torch.int64) if with_argmax else None
-        return Like(shape, dtype), Like((2, *shape), dtype), argmax
+        argmax = TensorSpec(shape, torch.int64) if with_argmax else None
+        return TensorSpec(shape, dtype), TensorSpec((2, *shape), dtype), argmax
 
 
 class LogitsProblem(CrossEntropyProblem):
@@ -128,7 +130,7 @@ class ForwardProblem(LogitsProblem):
     return_argmax: bool
     merging: Merging
 
-    def results(self) -> tuple[Like, Like, Like | None]:
+    def results(self) -> tuple[TensorSpec, TensorSpec, TensorSpec | None]:
         return self._forward_results(self.return_argmax)
 
 
@@ -146,8 +148,8 @@ class BackwardProblem(LogitsProblem):
         super().check()
         self._check_backward(self.loss_grad, self.statistics)
 
-    def results(self) -> tuple[Like]:
-        return (Like(self.logits.shape, self.dtype),)
+    def results(self) -> tuple[TensorSpec]:
+        return (TensorSpec(self.logits.shape, self.dtype),)
 
 
 class LinearProblem(CrossEntropyProblem):
@@ -165,14 +167,14 @@ class LinearProblem(CrossEntropyProblem):
 
     @property
     def slice_width(self) -> int:
-        even = min(max(ceil_div(self.words, _SLICES), _NARROWEST_SLICE), _WIDEST_SLICE)
-        return ceil_div(min(even, max(self.words, 1)), _MATRIX_TILE) * _MATRIX_TILE
+        even = min(max(ceil_div(self.classes, _SLICES), _NARROWEST_SLICE), _WIDEST_SLICE)
+        return ceil_div(min(even, max(self.classes, 1)), _MATRIX_TILE) * _MATRIX_TILE
 
     @property
     def slices(self) -> list[slice]:
         """Of the weight's rows. A rank that holds only padding has one, which is empty."""
-        starts = range(0, max(self.words, 1), self.slice_width)
-        return [slice(start, min(start + self.slice_width, self.words)) for start in starts]
+        starts = range(0, max(self.classes, 1), self.slice_width)
+        return [slice(start, min(start + self.slice_width, self.classes)) for start in starts]
 
     def check(self) -> None:
         self._check_with(self.hidden)
@@ -192,7 +194,7 @@ class LinearForwardProblem(LinearProblem):
     return_argmax: bool
     merging: Merging
 
-    def results(self) -> tuple[Like, Like, Like | None]:
+    def results(self) -> tuple[TensorSpec, TensorSpec, TensorSpec | None]:
         return self._forward_results(self.return_argmax)
 
 
@@ -216,9 +218,9 @@ class LinearBackwardProblem(LinearProblem):
         super().check()
         self._check_backward(self.loss_grad, self.statistics)
 
-    def results(self) -> tuple[Like | None, Like | None]:
+    def results(self) -> tuple[TensorSpec | None, TensorSpec | None]:
         returns_weight = self.wants_weight and self.weight_grad_into is None
         return (
-            Like(self.hidden.shape, self.dtype) if self.wants_hidden else None,
-            Like(self.weight.shape, self.dtype) if returns_weight else None,
+            TensorSpec(self.hidden.shape, self.dtype) if self.wants_hidden else None,
+            TensorSpec(self.weight.shape, self.dtype) if returns_weight else None,
         )

@@ -1,4 +1,4 @@
-"""Both forms of the cross entropy in plain operators, by the kernels' own steps."""
+"""Both forms of the cross entropy in torch operators, by the kernels' own steps."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -20,12 +20,12 @@ from pytriton_ops.runtime.groups import rank_in
 from pytriton_ops.runtime.problem import arithmetic_dtype
 
 Forward = tuple[Tensor, Tensor, Tensor | None]
-Slices = Iterable[tuple[slice, Tensor]]  # some of this rank's words, and their logits
+Slices = Iterable[tuple[slice, Tensor]]  # some of this rank's classes, and their logits
 
 
 def forward(problem: ForwardProblem, logits: Tensor, labels: Tensor, **numbers: Float) -> Forward:
-    words = slice(0, problem.words)
-    return _losses(problem, [(words, logits[..., words])], labels, **numbers)
+    classes = slice(0, problem.classes)
+    return _losses(problem, [(classes, logits[..., classes])], labels, **numbers)
 
 
 def linear_forward(
@@ -47,12 +47,12 @@ def backward(
     labels: Tensor,
     **numbers: Float,
 ) -> tuple[Tensor]:
-    words = slice(0, problem.words)
+    classes = slice(0, problem.classes)
     rows = _RowGradients.of(problem, loss_grad, statistics, labels, **numbers)
     if _is_differentiated(loss_grad, logits):
-        rows = rows.following([(words, logits[..., words])])
-    grad = rows.of_logits(words, logits[..., words])
-    return (torch.nn.functional.pad(grad, (0, problem.width - problem.words)).contiguous(),)
+        rows = rows.following([(classes, logits[..., classes])])
+    grad = rows.of_logits(classes, logits[..., classes])
+    return (torch.nn.functional.pad(grad, (0, problem.width - problem.classes)).contiguous(),)
 
 
 def linear_backward(
@@ -74,14 +74,15 @@ def linear_backward(
     hidden_like, weight_like = problem.results()
     total = loss_grad.new_zeros(wide.shape) if hidden_like else None
     weight_grad = loss_grad.new_zeros(weight.shape, dtype=weight.dtype) if weight_like else None
-    for words, logits in _projected(problem, hidden, weight):
-        grad = rows.of_logits(words, logits).reshape(problem.rows, logits.shape[-1]).to(wide.dtype)
+    for classes, logits in _projected(problem, hidden, weight):
+        grad = rows.of_logits(classes, logits).to(wide.dtype)
+        grad = grad.reshape(problem.rows, logits.shape[-1])
         if total is not None:
-            total = total + grad @ weight[words].to(wide.dtype)
+            total = total + grad @ weight[classes].to(wide.dtype)
         if weight_grad is not None:
-            weight_grad[words] = grad.T @ wide
+            weight_grad[classes] = grad.T @ wide
         elif weight_grad_into is not None and problem.wants_weight:
-            weight_grad_into[words] += grad.T @ wide
+            weight_grad_into[classes] += grad.T @ wide
     return None if total is None else total.to(hidden.dtype).view(hidden.shape), weight_grad
 
 
@@ -92,7 +93,7 @@ def _is_differentiated(*tensors: Tensor) -> bool:
 def _projected(
     problem: LinearProblem, hidden: Tensor, weight: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
-    return ((words, hidden @ weight[words].T) for words in problem.slices)
+    return ((classes, hidden @ weight[classes].T) for classes in problem.slices)
 
 
 def _losses(
@@ -113,9 +114,9 @@ def _losses(
     largest, exp_sum, logit_sum, label_logit = whole[:4].to(dtype)
     shift, log_sum = _shift_for(largest), exp_sum.log()
     is_ignored = labels == problem.options.ignore_index
-    is_word = (labels >= 0) & (labels.long() < problem.options.vocab_size)
+    is_class = (labels >= 0) & (labels.long() < problem.options.vocab_size)
     if problem.merging.allow_unknown_labels:
-        label_logit, is_word = label_logit.where(is_word, shift), torch.ones_like(is_word)
+        label_logit, is_class = label_logit.where(is_class, shift), torch.ones_like(is_class)
     losses = (shift - label_logit) + log_sum
     if problem.smooths:
         uniform = (shift - logit_sum / problem.options.vocab_size) + log_sum
@@ -126,30 +127,30 @@ def _losses(
     losses = losses + z_coeff * (shift + log_sum) * (shift + log_sum)
 
     # A label out of range makes the gradient NaN too, which a loss scaler will see.
-    poison = torch.ones_like(losses).where(is_word | is_ignored, torch.nan)
+    poison = torch.ones_like(losses).where(is_class | is_ignored, torch.nan)
     statistics = torch.stack([shift, exp_sum * poison]).detach().contiguous()
     argmax = whole[4].where(exp_sum > 0, -1).long() if problem.return_argmax else None
     return (losses * poison).masked_fill(is_ignored, 0).contiguous(), statistics, argmax
 
 
 def _summary(
-    problem: ForwardProblem | LinearForwardProblem, words: slice, logits: Tensor, labels: Tensor
+    problem: ForwardProblem | LinearForwardProblem, classes: slice, logits: Tensor, labels: Tensor
 ) -> Tensor:
     """The largest logit, the sum of exps, the sum of logits, the label's logit or 0, the argmax."""
-    first_word, count = problem.options.vocab_start + words.start, words.stop - words.start
+    first_class, count = problem.options.vocab_start + classes.start, classes.stop - classes.start
     # float32 holds every index below 2^24.
     dtype = torch.float64 if problem.options.vocab_size > 2**24 else arithmetic_dtype(logits.dtype)
     if count == 0:
         nothing = logits.sum(-1, dtype=dtype)
         return torch.stack([nothing.detach() - torch.inf, nothing, nothing, nothing, nothing])
 
-    argmax = logits.argmax(-1) + first_word if problem.return_argmax else torch.zeros_like(labels)
+    argmax = logits.argmax(-1) + first_class if problem.return_argmax else torch.zeros_like(labels)
     x = logits.to(dtype)
     if x.requires_grad:  # the gradient of an ignored row is zero even if it holds NaN
         x = x.detach().where((labels == problem.options.ignore_index)[..., None], x)
     largest = x.detach().amax(-1)
     exp_sum = (x - _shift_for(largest)[..., None]).exp().sum(-1)
-    column = labels.long() - first_word
+    column = labels.long() - first_class
     label_logit = x.gather(-1, column.clamp(0, count - 1)[..., None])[..., 0]
     label_logit = label_logit.where((column >= 0) & (column < count), 0)
     logit_sum = x.sum(-1) if problem.smooths else torch.zeros_like(largest)
@@ -200,19 +201,20 @@ class _RowGradients(NamedTuple):
 
     def following(self, slices: Slices) -> "_RowGradients":
         """Connects the saved sum to the logits, as a second derivative needs."""
-        if self.problem.words < self.problem.options.vocab_size:
+        if self.problem.classes < self.problem.options.vocab_size:
             raise NotImplementedError(
                 "the cross entropy has no second derivative with a group; expected group=None"
             )
         again = torch.cat([self._exp(logits).sum(-1, keepdim=True) for _, logits in slices], -1)
         return self._replace(exp_sum=self.exp_sum + (again - again.detach()).sum(-1, keepdim=True))
 
-    def of_logits(self, words: slice, logits: Tensor) -> Tensor:
+    def of_logits(self, classes: slice, logits: Tensor) -> Tensor:
         options = self.problem.options
-        word = torch.arange(words.start, words.stop, device=logits.device) + options.vocab_start
+        own = torch.arange(classes.start, classes.stop, device=logits.device)
+        is_label = own + options.vocab_start == self.labels
         scale = (1 + 2 * self.z_coeff * (self.shift + self.exp_sum.log())) / self.exp_sum
         grad = self._exp(logits) * scale - self.smoothing / options.vocab_size
-        grad = self.loss_grad * (grad - (1 - self.smoothing)).where(word == self.labels, grad)
+        grad = self.loss_grad * (grad - (1 - self.smoothing)).where(is_label, grad)
         return grad.masked_fill(self.is_zero, 0).to(logits.dtype)
 
     def _exp(self, logits: Tensor) -> Tensor:

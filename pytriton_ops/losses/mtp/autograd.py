@@ -12,14 +12,18 @@ from pytriton_ops.runtime.operator import Operator, Results
 from pytriton_ops.runtime.schema import Entry
 
 targets = Operator(
-    TargetsProblem, Entry("mtp_targets"), results=3, plan=plan.targets, plain=torch_backend.targets
+    TargetsProblem,
+    Entry("mtp_targets"),
+    results=3,
+    plan=plan.targets,
+    in_torch=torch_backend.targets,
 )
 forward = Operator(
     ForwardProblem,
     Entry("mtp_forward", "losses mask counts main_count factor backend factor_tensor"),
     results=2,
     plan=plan.forward,
-    plain=torch_backend.forward,
+    in_torch=torch_backend.forward,
     labels={
         "losses": "token_losses",
         **{name: f"targets.{name}" for name in ("mask", "counts", "main_count")},
@@ -30,7 +34,7 @@ backward = Operator(
     Entry("mtp_backward", "loss_grad mask counts main_count factor dtype backend factor_tensor"),
     results=1,
     plan=plan.backward,
-    plain=torch_backend.backward,
+    in_torch=torch_backend.backward,
 )
 
 

@@ -40,7 +40,7 @@ def mtp_loss(
         factor: The loss's coefficient.
         per_token: Multiply `loss` by `targets.main_count`, for a trainer that divides every
             gradient by the step's token count: Megatron's `calculate_per_token_loss`.
-        backend: "cuda", "triton" or "torch"; by default the best that serves.
+        backend: "cuda", "triton" or "torch"; by default the best that can run.
     """
     if not isinstance(targets, MtpTargets):
         refuse_type("targets", targets, "what mtp_targets returns")

@@ -14,7 +14,7 @@ from pytriton_ops.losses.mtp.problem import (
 )
 from pytriton_ops.runtime.groups import all_gather
 from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div
-from pytriton_ops.runtime.problem import Like, TensorInfo
+from pytriton_ops.runtime.problem import TensorInfo, TensorSpec
 
 _MAX_SEPARATE_DEPTHS = 16  # each is a parameter of mtp_sum; more are stacked first
 
@@ -24,7 +24,7 @@ def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
     rows, length = labels.shape
     *likes, counts_like = problem.results()
     shifted, mask = map(plan.new, likes)
-    words = plan.new(Like((rows, length, 1 + problem.weighted), torch.int64))
+    words = plan.new(TensorSpec((rows, length, 1 + problem.weighted), torch.int64))
     blocks = ceil_div(rows * sharding.global_length, tiling.THREADS)
     by_block = counts_like._replace(shape=(1 + blocks, *counts_like.shape))
     counts = plan.new(by_block if problem.weighted else counts_like)
@@ -61,7 +61,7 @@ def targets(problem: TargetsProblem, plan: Plan) -> list[TensorInfo]:
     )
     if problem.group_name:
         gather = partial(all_gather, group_name=problem.group_name)
-        of_ranks = Like((sharding.ranks * rows, *words.shape[1:]), words.dtype)
+        of_ranks = TensorSpec((sharding.ranks * rows, *words.shape[1:]), words.dtype)
         words = plan.computed(of_ranks, gather, words)
     if blocks:
         plan.launch(
@@ -83,7 +83,7 @@ def forward(problem: ForwardProblem, plan: Plan) -> list[TensorInfo]:
     losses = problem.losses
     if len(losses) > _MAX_SEPARATE_DEPTHS:
         whole = losses[0]._replace(name="token_losses")
-        losses = [plan.computed(Like(problem.mask.shape, problem.dtype), torch.stack, whole)]
+        losses = [plan.computed(TensorSpec(problem.mask.shape, problem.dtype), torch.stack, whole)]
     loss, means = results = [plan.new(like) for like in problem.results()]
     parts = tiling.streaming_blocks(problem.tokens, plan.device)
     sums = plan.workspace(problem.depth, parts)

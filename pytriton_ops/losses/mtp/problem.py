@@ -8,10 +8,10 @@ from pytriton_ops.losses.packing import Sharding, check_cu_seqlens
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import FLOATS, INDICES, check_info, check_integer
 from pytriton_ops.runtime.problem import (
-    Like,
     Number,
     Problem,
     TensorInfo,
+    TensorSpec,
     arithmetic_dtype,
     float64_among,
 )
@@ -58,11 +58,11 @@ class TargetsProblem(Problem):
         if self.cu_seqlens:
             check_cu_seqlens(self.cu_seqlens, self.device)
 
-    def results(self) -> tuple[Like, Like, Like]:
+    def results(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
         shape = (self.depth, *self.labels.shape)
-        mask = Like(shape, torch.float32 if self.weighted else torch.bool)
-        counts = Like((self.depth + 1,), _COUNT_DTYPES[mask.dtype])
-        return Like(shape, self.labels.dtype), mask, counts
+        mask = TensorSpec(shape, torch.float32 if self.weighted else torch.bool)
+        counts = TensorSpec((self.depth + 1,), _COUNT_DTYPES[mask.dtype])
+        return TensorSpec(shape, self.labels.dtype), mask, counts
 
 
 class LossProblem(Problem):
@@ -85,7 +85,7 @@ class LossProblem(Problem):
     def tokens(self) -> int:
         return self.mask.shape[1] * self.mask.shape[2]
 
-    def obstacle(self) -> str | None:
+    def why_unsupported(self) -> str | None:
         if self.depth > MAX_DEPTH:
             return f"the depth is {self.depth}; its kernels take at most {MAX_DEPTH}"
         return float64_among(self.dtype)
@@ -126,9 +126,9 @@ class ForwardProblem(LossProblem):
         for depth, info in enumerate(self.losses):
             check_info(info, [self.dtype] if depth else FLOATS, self.device, self.mask.shape[1:])
 
-    def results(self) -> tuple[Like, Like]:
+    def results(self) -> tuple[TensorSpec, TensorSpec]:
         dtype = arithmetic_dtype(self.dtype)
-        return Like((), dtype), Like((self.depth,), dtype)
+        return TensorSpec((), dtype), TensorSpec((self.depth,), dtype)
 
 
 @dataclass(frozen=True)
@@ -145,5 +145,5 @@ class BackwardProblem(LossProblem):
         super().check()
         check_info(self.loss_grad, [arithmetic_dtype(self.dtype)], self.device, ())
 
-    def results(self) -> tuple[Like]:
-        return (Like(self.mask.shape, self.dtype),)
+    def results(self) -> tuple[TensorSpec]:
+        return (TensorSpec(self.mask.shape, self.dtype),)

@@ -60,7 +60,7 @@ def mtp_targets(
         check: Synchronise, and raise if `cu_seqlens` is malformed or a weight is negative or not
             finite; with `weighted=False`, if the mask holds anything but 0 and 1. Without it,
             malformed boundaries give counts of -1 (with weights, NaN) and a NaN `mtp_loss`.
-        backend: "cuda", "triton" or "torch"; by default the best that serves.
+        backend: "cuda", "triton" or "torch"; by default the best that can run.
     """
     check_is_tensor("labels", labels)
     if labels.dim() != 2:

@@ -1,4 +1,4 @@
-"""The MTP targets and loss in plain operators."""
+"""The MTP targets and loss in torch operators."""
 
 import torch
 from torch import Tensor

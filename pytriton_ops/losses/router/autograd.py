@@ -23,7 +23,7 @@ forward = Operator(
     Entry("router_forward_counting", _FORWARD, tags=[RUNS_ON_EVERY_CALL]),
     results=4,
     plan=plan.forward,
-    plain=torch_backend.forward,
+    in_torch=torch_backend.forward,
     mutates={"running_counts": "Tensor(a3!)?"},
     labels={"sequences": "num_sequences"},
 )
@@ -35,7 +35,7 @@ backward = Operator(
     ),
     results=1,
     plan=plan.backward,
-    plain=torch_backend.backward,
+    in_torch=torch_backend.backward,
 )
 
 

@@ -47,7 +47,7 @@ def router_losses(
     Both are 0 when T is. They are float32, or float64 for float64 logits.
 
     Args:
-        logits: [..., E]. Past 1024 experts, plain operators serve in place of the kernels.
+        logits: [..., E]. Past 1024 experts, torch operators run in place of the kernels.
         topk: Experts per token. They are chosen on the logits; ties go to the lower index.
         aux_coeff: The balance loss's coefficient.
         z_coeff: The z loss's coefficient.
@@ -64,7 +64,7 @@ def router_losses(
             gradients leaves it unchanged, and checkpointing changes nothing.
         check: Synchronise, and raise if a valid token's id is out of range. Without it such an
             id makes the losses and their gradients NaN.
-        backend: "cuda", "triton" or "torch"; by default the best that serves.
+        backend: "cuda", "triton" or "torch"; by default the best that can run.
     """
     check_group("group", group)
     if (sequence_ids is None) != (num_sequences is None):

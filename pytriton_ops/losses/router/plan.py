@@ -18,7 +18,7 @@ from pytriton_ops.runtime.device import Device
 from pytriton_ops.runtime.groups import all_reduce
 from pytriton_ops.runtime.kernel import Multiple
 from pytriton_ops.runtime.plan import Kernel, Plan, ceil_div, next_power_of_two
-from pytriton_ops.runtime.problem import Integer, Like, TensorInfo
+from pytriton_ops.runtime.problem import Integer, TensorInfo, TensorSpec
 
 _LOGITS_PER_LANE = 8  # one widest access of 16-bit logits
 _FINISH_THREADS = 512  # router_finish waits on memory, so it reads many parts at once
@@ -75,7 +75,7 @@ def _over_the_batch(
 ) -> TensorInfo:
     experts, parts = problem.experts, rows.blocks(problem.tokens, plan.device)
     if problem.group_name:
-        count_parts = plan.new(Like((parts, experts + 1), torch.int32))
+        count_parts = plan.new(TensorSpec((parts, experts + 1), torch.int32))
     else:
         count_parts = plan.workspace(parts, experts + 1, dtype=torch.int32)
     sums: dict[str, Any] = {
@@ -93,7 +93,7 @@ def _over_the_batch(
     )
     if problem.group_name:
         summed = partial(_summed_over_group, group_name=problem.group_name)
-        count_parts = plan.computed(Like((1, experts + 1), torch.int64), summed, count_parts)
+        count_parts = plan.computed(TensorSpec((1, experts + 1), torch.int64), summed, count_parts)
 
     blocks, counts = ceil_div(experts, _FINISH_EXPERTS), plan.new(problem.results()[2])
     plan.launch(
@@ -138,7 +138,7 @@ def _over_sequences(
     parts = rows.blocks(problem.tokens, plan.device)
 
     # Each sequence's counts, then the sequences' lengths, then the number of bad ids.
-    tally = plan.zeros(Like((cells + sequences + 1,), torch.int64))
+    tally = plan.zeros(TensorSpec((cells + sequences + 1,), torch.int64))
     plan.launch(
         rows.kernel("sequence_count", problem, False),
         (parts,),

@@ -9,10 +9,10 @@ import torch
 from pytriton_ops.runtime.backends import Backend
 from pytriton_ops.runtime.checks import FLOATS, INDICES, check_info, check_integer
 from pytriton_ops.runtime.problem import (
-    Like,
     Number,
     Problem,
     TensorInfo,
+    TensorSpec,
     arithmetic_dtype,
     float64_among,
 )
@@ -43,16 +43,16 @@ class RouterProblem(Problem):
         return self.logits.shape[-1]
 
     @property
-    def weights_like(self) -> Like:
+    def weights_like(self) -> TensorSpec:
         """What the forward leaves for the backward.
 
         First comes d aux / d score for each sequence and expert. Scores sum to 1, so a constant
         taken off a sequence's weights changes no gradient: they are centred on zero, where they
         cancel least. Last comes one factor, (d z / d logsumexp) / logsumexp.
         """
-        return Like((self.sequences * self.experts + 1,), arithmetic_dtype(self.logits.dtype))
+        return TensorSpec((self.sequences * self.experts + 1,), arithmetic_dtype(self.logits.dtype))
 
-    def obstacle(self) -> str | None:
+    def why_unsupported(self) -> str | None:
         if self.experts > MAX_EXPERTS:
             return f"logits has {self.experts} experts; its kernels take at most {MAX_EXPERTS}"
         return float64_among(self.logits.dtype)
@@ -101,9 +101,14 @@ class ForwardProblem(RouterProblem):
                 "since a sequence does not continue into the next microbatch"
             )
 
-    def results(self) -> tuple[Like, Like, Like, Like]:
-        loss = Like((), self.weights_like.dtype)
-        return loss, loss, Like((self.sequences, self.experts), torch.int64), self.weights_like
+    def results(self) -> tuple[TensorSpec, TensorSpec, TensorSpec, TensorSpec]:
+        loss = TensorSpec((), self.weights_like.dtype)
+        return (
+            loss,
+            loss,
+            TensorSpec((self.sequences, self.experts), torch.int64),
+            self.weights_like,
+        )
 
 
 @dataclass(frozen=True)
@@ -130,5 +135,5 @@ class BackwardProblem(RouterProblem):
         for grad in (self.aux_grad, self.z_grad):
             check_info(grad, [dtype], self.device, ())
 
-    def results(self) -> tuple[Like]:
-        return (Like(self.logits.shape, self.logits.dtype),)
+    def results(self) -> tuple[TensorSpec]:
+        return (TensorSpec(self.logits.shape, self.logits.dtype),)

@@ -1,4 +1,4 @@
-"""The router losses in plain operators."""
+"""The router losses in torch operators."""
 
 from typing import Any
 

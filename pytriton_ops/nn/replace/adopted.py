@@ -1,7 +1,7 @@
 """What a replaced norm does. These classes stand before the original class among its bases.
 
 The original keeps its other methods and its `isinstance`. Its forward, which the probe has shown to
-compute the same, serves wherever ours cannot or should not.
+compute the same, runs wherever ours cannot or should not.
 """
 
 import os
@@ -18,7 +18,7 @@ from pytriton_ops.nn.replace import forwards, linear_attention
 from pytriton_ops.nn.replace.entry import holds_float64, new_forward
 from pytriton_ops.nn.rms_norm import GATE_OPTIONS, RMSNorm
 from pytriton_ops.runtime import torch_private
-from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, step_down
+from pytriton_ops.runtime.backends import BACKEND_VARIABLE, Refusal, fall_back
 
 if TYPE_CHECKING:
     from pytriton_ops.integrations.part import Part
@@ -34,7 +34,7 @@ class Adopted(RMSNorm):
     _names_read: frozenset[str]
     _our_forward: Callable[..., Any] = RMSNorm.forward
 
-    # The original knows nothing of a change to these, and then no longer serves.
+    # The original knows nothing of a change to these, and then no longer runs.
     _PROBED: ClassVar[tuple[str, ...]] = (
         "eps",
         *[name for name in RMSNorm._OPTIONS if name != "backend"],
@@ -43,9 +43,9 @@ class Adopted(RMSNorm):
         "fuse_wgrad_accumulation",
         "exact_weight_grad",
     )
-    _probed_values: dict[str, Any] | None = None  # None where it never serves
+    _probed_values: dict[str, Any] | None = None  # None where it never runs
     _eps_follows_dtype = False  # as for torch's eps of None
-    _differs_from_probe = False  # an attribute of the original's has changed, so only it can serve
+    _differs_from_probe = False  # an attribute of the original's has changed, so only it can run
     _part: "Part | None" = None  # where its calls are counted
 
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_part"]
@@ -76,7 +76,7 @@ class Adopted(RMSNorm):
             if self._probed_values is not None:
                 self._probed_values = {**self._probed_values, "eps": value}
         elif self._changes_the_original(name, value):
-            if not self._original_can_serve():
+            if not self._original_can_run():
                 raise AttributeError(
                     f"{name} is set to {value!r}, which this replaced norm cannot follow; expected "
                     "it to be set before replace_rmsnorm, or after the report's undo()"
@@ -112,7 +112,7 @@ class Adopted(RMSNorm):
             return old != value
         return old is not value
 
-    def _serve_uncommon(self, inputs: tuple[Any, ...], is_traced: bool) -> Any:
+    def _run_uncommon(self, inputs: tuple[Any, ...], is_traced: bool) -> Any:
         if self._differs_from_probe:
             return self._as_changed_original(inputs)
         if is_traced and self._is_left_to_tracer():
@@ -122,7 +122,7 @@ class Adopted(RMSNorm):
         try:
             result = self._our_forward(*inputs)
         except (TypeError, ValueError) as error:
-            return self._serve_what_was_refused(inputs, error)
+            return self._run_what_was_refused(inputs, error)
         self._count(None)
         return result
 
@@ -146,12 +146,12 @@ class Adopted(RMSNorm):
         return twin._our_forward(*inputs)
 
     def _as_changed_original(self, inputs: tuple[Any, ...]) -> Any:
-        if not self._original_can_serve():
+        if not self._original_can_run():
             raise RuntimeError(
                 f"both an attribute of {self._original.__name__} and a setting of its replacement "
                 "have changed, and no forward follows both; expected replace_rmsnorm in between"
             )
-        self._step_down(inputs, "an attribute of the norm has changed since it was replaced")
+        self._fall_back(inputs, "an attribute of the norm has changed since it was replaced")
         return self._original_forward(*inputs)
 
     def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
@@ -165,7 +165,7 @@ class Adopted(RMSNorm):
             )
         return *inputs, *[named[name] for name in names]
 
-    def _original_can_serve(self) -> bool:
+    def _original_can_run(self) -> bool:
         return self._probed_values == {name: getattr(self, name) for name in self._PROBED}
 
     def _is_left_to_tracer(self) -> bool:
@@ -173,29 +173,29 @@ class Adopted(RMSNorm):
         with a kernel. And a saved graph of them opens where this package is not installed."""
         if self.backend is not None or _environment_names_a_backend():
             return False
-        if not self._original_can_serve():
+        if not self._original_can_run():
             return False
         if is_compiling():
             self._count("the compiler fuses the model's own code with its neighbours")
         else:
-            self._step_down((), "a saved torch.jit.trace of its kernels would need this package")
+            self._fall_back((), "a saved torch.jit.trace of its kernels would need this package")
         return True
 
-    def _serve_what_was_refused(self, inputs: tuple[Any, ...], error: Exception) -> Any:
+    def _run_what_was_refused(self, inputs: tuple[Any, ...], error: Exception) -> Any:
         """Such as FX's proxies, complex numbers, or a shape that broadcasts with the weight."""
         if isinstance(error, Refusal):
             raise error
         proxies = [each for each in inputs if isinstance(each, fx.Proxy)]
         if proxies and (path := self._path_as_leaf(proxies[0].tracer)):
             return proxies[0].tracer.create_proxy("call_module", path, inputs, {})
-        if not self._original_can_serve():
+        if not self._original_can_run():
             raise error
         try:
             result = self._original_forward(*inputs)
         except _BAD_INPUT as theirs:
             raise error from theirs
-        obstacle = "FX traces through a norm that has hooks or is the root"
-        self._step_down(inputs, obstacle if proxies else "its kernels do not take such input")
+        reason = "FX traces through a norm that has hooks or is the root"
+        self._fall_back(inputs, reason if proxies else "its kernels do not take such input")
         return result
 
     def _path_as_leaf(self, tracer: Any) -> str | None:
@@ -205,20 +205,20 @@ class Adopted(RMSNorm):
         return tracer.path_of_module(self)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        if not self._original_can_serve():
+        if not self._original_can_run():
             raise RuntimeError(
                 f"{self!r} cannot be scripted; expected the settings that replace_rmsnorm found"
             )
-        self._step_down((), "TorchScript cannot compile the calls of its kernels")
+        self._fall_back((), "TorchScript cannot compile the calls of its kernels")
         self._last_call = None  # TorchScript would fail to find this tuple's type
         return self
 
-    def _step_down(self, inputs: tuple[Any, ...], obstacle: str) -> None:
+    def _fall_back(self, inputs: tuple[Any, ...], reason: str) -> None:
         tensors = [
             each for each in (*inputs, self._parameters.get("weight")) if isinstance(each, Tensor)
         ]
-        step_down(self.backend, tensors[0].device if tensors else torch.device("cpu"), obstacle)
-        self._count(obstacle) if inputs else self._note_traced(obstacle)
+        fall_back(self.backend, tensors[0].device if tensors else torch.device("cpu"), reason)
+        self._count(reason) if inputs else self._note_traced(reason)
 
 
 class AdoptedGated(Adopted, GatedRMSNorm):
@@ -235,15 +235,15 @@ class AdoptedKernel(Adopted):
         count = len(self._input_names)
         if not named and len(inputs) <= count:
             return self._forward_without_residual(*inputs)
-        return self._serve_options(inputs, named, count)
+        return self._run_options(inputs, named, count)
 
-    def _serve_options(self, inputs: tuple[Any, ...], named: dict[str, Any], count: int) -> Any:
+    def _run_options(self, inputs: tuple[Any, ...], named: dict[str, Any], count: int) -> Any:
         options = linear_attention.RESIDUAL_OPTIONS
         given = [*inputs[count:], *[named[name] for name in named if name in options]]
         if all(each is None or each is False for each in given):
             others = {name: named[name] for name in named if name not in options}
             return self._forward_without_residual(*inputs[:count], **others)
-        if not self._original_can_serve():
+        if not self._original_can_run():
             raise RuntimeError(
                 f"{self!r} was given one of {options}, which only its own forward takes; expected "
                 "the settings that replace_rmsnorm found, since that forward follows no others"

@@ -59,7 +59,7 @@ class Adoption:
         module.__class__ = self._original
         forwards.rebind(module, self.kind.forward, self._forward)
 
-    def let_original_serve(self) -> None:
+    def let_original_run(self) -> None:
         self.settings["_probed_values"] = {name: self.settings[name] for name in self.kind._PROBED}
 
 

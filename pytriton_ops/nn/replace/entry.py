@@ -26,14 +26,14 @@ def new_forward() -> Callable[..., Any]:
         if named:
             inputs = self._in_order(inputs, named)
         if compiling() or jit_tracing():
-            return self._serve_uncommon(inputs, is_traced=True)
+            return self._run_uncommon(inputs, is_traced=True)
         if self._differs_from_probe or (self._eps_follows_dtype and is_float64(inputs[0])):
-            return self._serve_uncommon(inputs, is_traced=False)
+            return self._run_uncommon(inputs, is_traced=False)
         before = launches()
         try:
             result = self._our_forward(*inputs)
         except (TypeError, ValueError) as error:
-            return self._serve_what_was_refused(inputs, error)
+            return self._run_what_was_refused(inputs, error)
         if (part := self._part) is not None:
             # The default stream is never captured, and asking whether another is costs more.
             if launches() != before and not stream_of(current_device):

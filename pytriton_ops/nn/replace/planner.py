@@ -51,7 +51,7 @@ class Planner:
         adoption = self._adoption(module, shape, convention)
         adoption.is_probed = not is_kernel
         if original_still_works:
-            adoption.let_original_serve()
+            adoption.let_original_run()
         return convention, adoption
 
     def _ancestors_of(self, name: str) -> list[nn.Module]:

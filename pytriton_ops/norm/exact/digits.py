@@ -1,4 +1,4 @@
-"""The number format behind `ExactSum`, and its arithmetic in plain operators.
+"""The number format behind `ExactSum`, and its arithmetic in torch operators.
 
 A finite fp32 value with exponent field e is a 24-bit integer times 2^(e - 150). Shifted left by
 e % 16, that integer is a whole number of units of bin e // 16, and is below 2^39. So an int64 bin

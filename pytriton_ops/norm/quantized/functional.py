@@ -30,7 +30,7 @@ forward = Operator(
     ),
     results=7,
     plan=plan.forward,
-    plain=torch_backend.forward,
+    in_torch=torch_backend.forward,
     mutates={"amax": "Tensor(a!)?"},
     retired={"round_before_weight": ROUND_BEFORE_WEIGHT},
 )
@@ -157,7 +157,7 @@ def quantized_rms_norm(
 def _differentiable(summed: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:
     if not torch.is_grad_enabled():
         return summed
-    if not (watchers.transform_obstacle() or watchers.is_tracing()):
+    if not (watchers.unsupported_transform() or watchers.is_tracing()):
         return _SumOf.apply(summed, x, residual)
     is_needed = x.requires_grad or (residual is not None and residual.requires_grad)
     if not is_needed and torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():

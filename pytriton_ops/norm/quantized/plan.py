@@ -21,12 +21,12 @@ from pytriton_ops.norm.quantized.problem import LINE_PADDING, QuantizedProblem, 
 from pytriton_ops.runtime import groups
 from pytriton_ops.runtime.kernel import Multiple, aligned
 from pytriton_ops.runtime.plan import Plan
-from pytriton_ops.runtime.problem import WIDEST_ACCESS, Like, TensorInfo
+from pytriton_ops.runtime.problem import WIDEST_ACCESS, TensorInfo, TensorSpec
 from pytriton_ops.runtime.rows import RowLayout
 
 
 def forward(problem: QuantizedProblem, plan: Plan) -> list[TensorInfo | None]:
-    norm = launching.readable(problem.norm, plan, "x", "residual")
+    norm = launching.with_copies(problem.norm, plan, "x", "residual")
     problem = replace(problem, x=norm.x, residual=norm.residual, weight=norm.weight)
     recipe, (*likes, measured_like) = problem.recipe, problem.results()
     data, scale_inv, columnwise_data, columnwise_scales, rstd, summed = map(plan.new, likes)
@@ -43,12 +43,12 @@ def forward(problem: QuantizedProblem, plan: Plan) -> list[TensorInfo | None]:
         if columnwise_data and norm.rows:
             _over_tiles(problem, plan, rstd, summed, None, columnwise_data, columnwise_scales, None)
     elif norm.rows:
-        rowwise = data or plan.new(Like(norm.x.shape, recipe.fp8_dtype))
+        rowwise = data or plan.new(TensorSpec(norm.x.shape, recipe.fp8_dtype))
         statistic(data=rowwise, scale_inv=scale_inv, amax=problem.amax)
         if columnwise_data:
             _transpose(problem, plan, rowwise, columnwise_data)
     elif problem.scale:
-        scale_inv = plan.computed(Like((1,), problem.scale.dtype), _inverse, problem.scale)
+        scale_inv = plan.computed(TensorSpec((1,), problem.scale.dtype), _inverse, problem.scale)
     return [data, scale_inv, columnwise_data, columnwise_scales, rstd, summed, measured]
 
 
@@ -71,7 +71,7 @@ def _over_rows(
         launching.with_options(tiled, norm, layout, plan.device),
         (tiled.tiles(padded_rows),),
         **launching.row_arguments(norm, layout, tiled, "x", "residual"),
-        **launching.fresh(sum_out=summed),
+        **launching.aligned_results(sum_out=summed),
         **_limits(problem),
         weight=launching.weight_argument(norm),
         scale=problem.scale,
@@ -95,7 +95,7 @@ def _in_place_of_y(
     of_x = layout.alignment(norm.x) // norm.x.dtype.itemsize
     of_y = math.gcd(norm.hidden, WIDEST_ACCESS // norm.out_dtype.itemsize)
     if data is None and plan.language == "triton" and of_y > of_x:
-        data = plan.new(Like((0,), problem.recipe.fp8_dtype))
+        data = plan.new(TensorSpec((0,), problem.recipe.fp8_dtype))
     return aligned(data, max(of_x, of_y))
 
 
@@ -139,7 +139,7 @@ def _transpose(
         launching.with_options(tiled, norm, layout_of(norm, [data]), plan.device),
         (tiled.tiles(norm.rows) * tiled.column_blocks,),
         dependent=True,
-        **launching.fresh(data=data, columnwise_data=columnwise_data),
+        **launching.aligned_results(data=data, columnwise_data=columnwise_data),
         rows=_row_count(problem),
     )
 

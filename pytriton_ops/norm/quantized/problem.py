@@ -7,7 +7,7 @@ import torch
 
 from pytriton_ops.norm.problem import ForwardProblem, Options
 from pytriton_ops.runtime.checks import check_dtype, check_info
-from pytriton_ops.runtime.problem import Like, Number, Problem, TensorInfo
+from pytriton_ops.runtime.problem import Number, Problem, TensorInfo, TensorSpec
 
 Scaling = Literal["delayed", "current", "block", "mxfp8"]
 
@@ -70,8 +70,8 @@ class QuantizedProblem(Problem):
         dtype = self.norm.out_dtype if self.recipe.scaling == "block" else torch.float32
         return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
 
-    def obstacle(self) -> str | None:
-        return why_no_fp8(self.device) or self.norm.obstacle()
+    def why_unsupported(self) -> str | None:
+        return why_no_fp8(self.device) or self.norm.why_unsupported()
 
     def check(self) -> None:
         norm, recipe = self.norm, self.recipe
@@ -110,20 +110,22 @@ class QuantizedProblem(Problem):
                     f"expected it only with {' or '.join(map(repr, scalings))}"
                 )
 
-    def results(self) -> tuple[Like | None, ...]:
+    def results(self) -> tuple[TensorSpec | None, ...]:
         norm, recipe = self.norm, self.recipe
         rows, hidden = norm.rows, norm.hidden
-        one_float = Like((1,), torch.float32)
-        data = Like(self.x.shape, recipe.fp8_dtype)
-        columnwise_data = Like((hidden, rows), recipe.fp8_dtype)
+        one_float = TensorSpec((1,), torch.float32)
+        data = TensorSpec(self.x.shape, recipe.fp8_dtype)
+        columnwise_data = TensorSpec((hidden, rows), recipe.fp8_dtype)
         scales, columnwise_scales = one_float, None
         if recipe.scaling == "block":
-            scales = Like((_blocks(hidden, 128), round_up(rows, 4)), torch.float32)
-            columnwise_scales = Like((_blocks(rows, 128), round_up(hidden, 4)), torch.float32)
+            scales = TensorSpec((_blocks(hidden, 128), round_up(rows, 4)), torch.float32)
+            columnwise_scales = TensorSpec((_blocks(rows, 128), round_up(hidden, 4)), torch.float32)
         elif recipe.scaling == "mxfp8":
             columnwise_data = data
-            scales = Like((round_up(rows, 128), 4 * _blocks(hidden, 128)), torch.uint8)
-            columnwise_scales = Like((4 * _blocks(rows, 128), round_up(hidden, 128)), torch.uint8)
+            scales = TensorSpec((round_up(rows, 128), 4 * _blocks(hidden, 128)), torch.uint8)
+            columnwise_scales = TensorSpec(
+                (4 * _blocks(rows, 128), round_up(hidden, 128)), torch.uint8
+            )
         return (
             data if recipe.rowwise else None,
             scales if recipe.rowwise or recipe.scaling in PER_TENSOR else None,

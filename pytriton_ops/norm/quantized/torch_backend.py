@@ -1,4 +1,4 @@
-"""The quantised norm in plain operators: the plain norm, and then the recipe."""
+"""The quantised norm in torch operators: the norm, and then the recipe."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pytriton_ops.norm import torch_backend as plain_norm
+from pytriton_ops.norm import torch_backend as norm_in_torch
 from pytriton_ops.norm.quantized.problem import SPANS, QuantizedProblem
 from pytriton_ops.runtime import groups
 from pytriton_ops.runtime.floats import Float
@@ -20,7 +20,7 @@ def forward(
     **of_norm: Any,
 ) -> tuple[Tensor | None, ...]:
     norm, recipe = problem.norm, problem.recipe
-    y, rstd, summed = plain_norm.forward(norm, **of_norm)[:3]
+    y, rstd, summed = norm_in_torch.forward(norm, **of_norm)[:3]
     assert y is not None
     y = y.float().view(norm.rows, norm.hidden)
     measured = None
@@ -37,7 +37,7 @@ def forward(
         data = _cast(y * scale.view(1), recipe.fp8_dtype)
         copies = [data, scale.view(1).reciprocal(), data.T, None]
     stored = [
-        None if like is None or copy is None else _fresh(copy, like.shape)
+        None if like is None or copy is None else _own_copy(copy, like.shape)
         for copy, like in zip(copies, problem.results(), strict=False)
     ]
     return *stored, rstd, summed, measured
@@ -82,7 +82,7 @@ def _amax_without_nan(y: Tensor) -> Tensor:
 
 
 def _scale_for(problem: QuantizedProblem, amax: Tensor, amax_epsilon: Float) -> Tensor:
-    amax = amax.clamp(min=amax_epsilon)  # type: ignore[arg-type]
+    amax = amax.clamp(min=amax_epsilon)
     # A number over a tensor would be a multiplication by the reciprocal, which rounds twice.
     scale = torch.full_like(amax, torch.finfo(problem.recipe.fp8_dtype).max) / amax
     scale = scale.masked_fill(scale.isinf(), problem.largest_scale)
@@ -110,6 +110,6 @@ def _cast(values: Tensor, fp8_dtype: torch.dtype) -> Tensor:
     return values.clamp(-largest, largest).masked_fill(values.isnan(), torch.nan).to(fp8_dtype)
 
 
-def _fresh(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _own_copy(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A contiguous result that shares no memory with another."""
     return tensor.reshape(shape).clone(memory_format=torch.contiguous_format)

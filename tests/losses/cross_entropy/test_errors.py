@@ -29,7 +29,7 @@ SHARED = [
 OF_LOGITS = [
     ({"logits": torch.Tensor.long}, TypeError, "logits has dtype torch.int64"),
     ({"logits": lambda t: t[0, 0]}, ValueError, r"logits has shape \(\)"),
-    ({"logits": lambda t: t[:, :0]}, ValueError, "the vocabulary has 0 words"),
+    ({"logits": lambda t: t[:, :0]}, ValueError, "the vocabulary has 0 classes"),
     ({"logits": torch.Tensor.double}, RuntimeError, "not float64"),
 ]
 OF_THE_LAYER = [

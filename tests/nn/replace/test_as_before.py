@@ -167,7 +167,7 @@ def test_torchscript_gets_plain_operators_and_the_model_keeps_its_kernels(tool, 
 
 
 def test_scripting_refuses_a_named_backend_and_settings_that_it_would_drop():
-    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot serve"):
+    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot run"):
         torch.jit.script(before_and_after("cuda")[1])
     for name, value in (("zero_centered_gamma", True), ("exact_weight_grad", True)):
         _, after = before_and_after()
@@ -280,7 +280,7 @@ def test_a_transform_gets_plain_operators_unless_a_backend_is_named(transform):
     expected = transform(before)
     with warns_once("transforms|second derivative"):
         assert_same_results(transform(after), expected)
-    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot serve"):
+    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot run"):
         transform(before_and_after("cuda")[1])
 
 
@@ -381,7 +381,7 @@ def test_input_that_only_the_original_takes(make, run):
     before, after = before_and_after(make=make)
     with warns_once("do not take such input"):
         assert_same_results(run(after), run(before))
-    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot serve"):
+    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot run"):
         run(before_and_after("cuda", make)[1])
 
 
@@ -418,10 +418,10 @@ def split_along_the_hidden_axis(_rank, world_size):
     for placement in (Replicate(), Shard(0)):
         with warns_once("shard a normalised dimension"):
             assert_same_results(sharded_step(after, placement), expected)
-    # The compiler gets our plain operators for these two, and the others' own code.
+    # The compiler gets our torch operators for these two, and the others' own code.
     after.torchs.backend = after.mambas.backend = "torch"
     assert_same_results(sharded_step(after, placement, compiled), expected)
-    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot serve"):
+    with pytest.raises(RuntimeError, match="backend is 'cuda', which cannot run"):
         sharded_step(before_and_after("cuda")[1], placement)
 
 

@@ -67,7 +67,7 @@ def warnings_without_fp8():
 
 
 @pytest.mark.simulator
-def test_a_gpu_without_fp8_steps_down_with_one_warning():
+def test_a_gpu_without_fp8_falls_back_with_one_warning():
     (first,), later = run_in_process(warnings_without_fp8, profile="a100")
     assert "uses its 'torch' backend" in first and "FP8 needs sm_89" in first
     assert later == []

@@ -45,7 +45,7 @@ def graphed(convert, applies=lambda entry: True, **fields):
 
 
 def transform(check, applies=is_trained, **fields):
-    return Feature(transforms.stepping_down(check), applies, kind="transform", **fields)
+    return Feature(transforms.falling_back(check), applies, kind="transform", **fields)
 
 
 def adds_to_no_object(entry):
@@ -150,7 +150,7 @@ FEATURES = {
     "repeated backward": Feature(passes.repeated_backward, is_trained),
     "create_graph": Feature(passes.creating_a_graph, is_trained),
     "second derivative": Feature(
-        transforms.stepping_down(transforms.second_derivative), is_trained, "second derivative"
+        transforms.falling_back(transforms.second_derivative), is_trained, "second derivative"
     ),
     "func.grad": transform(partial(transforms.func_gradient, torch.func.grad)),
     "func.jacfwd": transform(partial(transforms.func_gradient, torch.func.jacfwd)),

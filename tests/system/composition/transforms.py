@@ -12,7 +12,7 @@ from tests.system.composition.trial import Trial, assert_same, incoming_gradient
 STEP = 2.0**-9  # of the finite differences
 
 
-def stepping_down(check):
+def falling_back(check):
     def check_both(entry, backend):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "pytriton_ops")

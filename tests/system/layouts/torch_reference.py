@@ -1,4 +1,4 @@
-"""The tiny model as formulas in plain torch operators, trained on one rank on the CPU.
+"""The tiny model as formulas in torch operators, trained on one rank on the CPU.
 
 It has attention with q/k norms, a mixture of experts with balance and z losses, and MTP heads.
 Every token uses every expert, so that a near tie in the router cannot change the main loss.
