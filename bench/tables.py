@@ -31,6 +31,8 @@ def page_report(results: Results) -> str:
     sections = _sections(shown, details=False)
     sections["Targets"] = targets_table(results, [t for t in TARGETS if t.kind != "counted"])
     del sections[_OUR_KERNELS]
+    if results.simulated:  # the page's method says what the simulator cannot run
+        del sections["Not measured"]
     return _joined(results, sections, "###")
 
 
