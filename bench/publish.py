@@ -8,7 +8,7 @@ from bench import chart, tables
 from bench.results import Results, load, save
 
 DOCS = Path(__file__).parent.parent / "docs"
-_NO_GPU = "No run on a real GPU is stored, so the H100 targets above are not measured."
+_NO_GPU = "No run on a real GPU is stored, so the targets for an H100 are not measured."
 
 
 def stored_path(simulated: bool, docs: Path = DOCS) -> Path:

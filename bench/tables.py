@@ -23,16 +23,15 @@ def report(results: Results, *, details: bool = False) -> str:
 
 
 def page_report(results: Results) -> str:
-    """For the docs: without the counted targets, which tests hold, or what compares nothing."""
+    """For the docs: without the figures that only repeat others or compare nothing."""
     forward = [m for m in results.of("counted", "forward") if m.case.is_norm and not m.case.fp8]
     telling = {m.case for m in forward if m.figures["traffic"] > 1.02 or m.figures["launches"] > 1}
     ties = [m for m in forward if m.case not in telling]
     shown = replace(results, measurements=[m for m in results.measurements if m not in ties])
     sections = _sections(shown, details=False)
-    sections["Targets"] = targets_table(results, [t for t in TARGETS if t.kind != "counted"])
     del sections[_OUR_KERNELS]
-    if results.simulated:  # the page's method says what the simulator cannot run
-        del sections["Not measured"]
+    if results.simulated:  # the page's own text covers these
+        del sections["Targets"], sections["Not measured"]
     return _joined(results, sections, "###")
 
 
@@ -60,7 +59,7 @@ def describe_run(results: Results) -> str:
     )
 
 
-def targets_table(results: Results, targets: Sequence[Target] = TARGETS) -> str:
+def targets_table(results: Results) -> str:
     def cell(target: Target, provider: str) -> str:
         if provider not in target.providers:
             return ""
@@ -70,7 +69,7 @@ def targets_table(results: Results, targets: Sequence[Target] = TARGETS) -> str:
         return figure if verdict.met else f"**{figure}, missed** ({verdict.case.size})"
 
     # Those that need an H100 are always listed, so that no count is taken for one of them.
-    targets = [t for t in targets if t.kind == "timed" or any(judge(t, results, n) for n in OURS)]
+    targets = [t for t in TARGETS if t.kind == "timed" or any(judge(t, results, n) for n in OURS)]
     rows = [
         [target.name, _METHODS[target.kind], target.goal, *(cell(target, name) for name in OURS)]
         for target in targets
