@@ -4,7 +4,6 @@ Inputs and references are made on the CPU, so that few other kernels run.
 """
 
 import sys
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -29,14 +28,14 @@ CASES = (
 )
 
 
-def check(backend: str, cases: Sequence[Case] = CASES) -> None:
+def check(backend: str) -> None:
     """The cases, and then each entry of the table of operations that none of them runs."""
     margin = max(0, torch.cuda.get_device_properties(0).multi_processor_count - _SMS_AT_WORK)
-    for case in cases:
+    for case in CASES:
         implementation = PROVIDERS[backend].build(case, margin)
         implementation.check(case, make_inputs(case, "cpu"), "cpu")
         print(f"{backend}, {case}: right", flush=True)
-    covered = {case.entry().name for case in cases}
+    covered = {case.entry().name for case in CASES}
     for operation in (each for name, each in OPERATIONS.items() if name not in covered):
         if reason := operation.why_unsupported(torch.device("cuda", 0)):
             print(f"{backend}, {operation.name}: not run, since {reason}", flush=True)

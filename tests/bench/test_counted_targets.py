@@ -42,9 +42,15 @@ CUDA_ONLY = [
 CUDA_ONLY.append(Case("exact", (2048, 4096)))
 RUNS = [(name, case) for case in BOTH for name in OURS] + [("cuda", case) for case in CUDA_ONLY]
 RUNS += [("triton", case) for case in CUDA_ONLY if case.width in (2880, 5120)]
-# A count takes time in proportion to its elements.
-QUICK_RUNS = [(name, case) for name, case in RUNS if case.elements < 2**24]
-QUICK_RUNS.append(("cuda", Case("norm", (4096, 4096))))
+# Each case has kernels to compile, and a count takes time in proportion to its elements.
+QUICK_RUNS = [
+    *((name, Case("norm", (2048, 2048))) for name in OURS),
+    *((name, Case("router", (4096, 256), "fp32")) for name in OURS),
+    *(("cuda", Case("norm", (rows, 4096))) for rows in (64, 256, 4096)),
+    ("cuda", Case("gated", (32768, 128))),
+    ("cuda", Case("delayed-both", (256, 4096))),
+    ("triton", Case("mxfp8", (256, 4096))),
+]
 
 OUTPUT_LAYERS = [
     (name, Case("linear-ce", (64, words))) for name in OURS for words in (32000, 50257)
@@ -113,9 +119,9 @@ def planned_backward_traffic(backend, case):
     return 1 + extra / case.floor_bytes("backward")
 
 
-@pytest.mark.parametrize("shape", [(2048, 2048), (2048, 2880)], ids=str)
-def test_a_plan_predicts_the_counted_traffic(backend, shape):
-    case = Case("norm", shape)
+@pytest.mark.parametrize("width", long_except([2048, 2880], 2048))
+def test_a_plan_predicts_the_counted_traffic(backend, width):
+    case = Case("norm", (2048, width))
     actual = count(backend, case)["backward"]["traffic"]
     assert planned_backward_traffic(backend, case) == pytest.approx(actual, abs=1e-4)
 

@@ -108,6 +108,7 @@ def test_a_torch_operator_reads_a_broadcast_operand_again_after_l2_has_passed(sh
 
 
 @pytest.mark.simulator
+@pytest.mark.long
 def test_reading_x_and_dy_twice_shows_once_they_outgrow_l2():
     traffic = [
         counted.measure("cuda", Case("norm", (rows, 16384), "fp32"))["backward"]["traffic"]

@@ -1,7 +1,6 @@
 """The table of operations is complete, its references are its own, and its floors are floors."""
 
 import ast
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +42,6 @@ def test_the_references_use_nothing_of_the_package():
 @pytest.mark.simulator
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=list(OPERATIONS))
 def test_a_floor_is_under_what_the_kernels_move(operation):
-    operation = replace(operation, size=operation.size._replace(rows=min(operation.size.rows, 32)))
     inputs = inputs_of(operation)
     with gpusim.record() as record:
         run(partial(operation.function, backend="cuda"), operation, inputs, "cuda")

@@ -43,6 +43,7 @@ def test_training(capsys):
     check_errors(output)
 
 
+@pytest.mark.long
 def test_a_model_in_a_folder(capsys, tmp_path):
     from tests.nn.replace.test_hugging_face import tiny, transformers  # skips without transformers
 

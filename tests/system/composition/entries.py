@@ -48,7 +48,7 @@ class Entry:
             return self.tensors()
 
 
-def from_table(name, options=None, more=dict, **fields):
+def from_table(name, options=None, more=dict, number=NUMBER, **fields):
     """`more` draws further tensors. An option takes the place of a tensor of its name."""
     operation = OPERATIONS[name]
     function, changing = operation.function, operation.changing
@@ -63,7 +63,7 @@ def from_table(name, options=None, more=dict, **fields):
         drawn = operation.inputs(size, **options).tensors | more()
         return {name: tensor for name, tensor in drawn.items() if name not in options}
 
-    number, has_product = NUMBER if changing else None, name == "linear_cross_entropy"
+    number, has_product = number if changing else None, name == "linear_cross_entropy"
     return Entry(call, tensors, number=number, follows_autocast=has_product, **fields)
 
 
@@ -116,11 +116,15 @@ def per_token_mtp(backend, number, token_losses, mask, counts, main_count):
 
 
 def per_token_mtp_of_a_list(backend, number, first, second, **targets):
-    return per_token_mtp(backend, NUMBER, [first, second], **targets)
+    return per_token_mtp(backend, 0.25, [first, second], **targets)
+
+
+def token_losses(*shape):
+    return positive(*shape).requires_grad_()
 
 
 def mtp_losses():
-    return {"token_losses": positive(DEPTH, 1, TOKENS).requires_grad_()}
+    return {"token_losses": token_losses(DEPTH, 1, TOKENS)}
 
 
 def mtp_targets():
@@ -190,6 +194,8 @@ ENTRIES = {name: from_table(name) for name in OPERATIONS if name in FIRST_ENTRIE
     "fused_moe_aux_loss with a tensor total": from_table(
         "fused_moe_aux_loss", more=lambda: {"total_num_tokens": torch.randint(9, 13, ())}
     ),
+    # It is linear, so a smaller factor leaves a second derivative too small for finite differences.
+    "mtp_targets and mtp_loss": from_table("mtp_targets and mtp_loss", number=1.0),
     "mtp_targets of packed sequences": Entry(
         lambda backend, number, **tensors: ops.mtp_targets(**tensors, depth=DEPTH, backend=backend),
         lambda: labels() | {"loss_mask": (torch.rand(1, TOKENS) < 0.75).float()} | boundaries(),
@@ -197,10 +203,10 @@ ENTRIES = {name: from_table(name) for name in OPERATIONS if name in FIRST_ENTRIE
     "mtp_targets and mtp_loss with weights": Entry(
         weighted_mtp, lambda: mtp_losses() | labels() | {"loss_mask": positive(1, TOKENS)}
     ),
-    "mtp_loss per token": Entry(per_token_mtp, lambda: mtp_losses() | mtp_targets(), number=NUMBER),
+    "mtp_loss per token": Entry(per_token_mtp, lambda: mtp_losses() | mtp_targets(), number=0.25),
     "mtp_loss per token, of a list": Entry(
         per_token_mtp_of_a_list,
-        lambda: {"first": trained(1, TOKENS), "second": trained(1, TOKENS)} | mtp_targets(),
+        lambda: {name: token_losses(1, TOKENS) for name in ("first", "second")} | mtp_targets(),
     ),
     "linear_cross_entropy into a buffer": adding_into("linear_cross_entropy", zeros(WIDTH, 32)),
     "sequence_ids_from_cu_seqlens": Entry(

@@ -21,7 +21,7 @@ class Feature(NamedTuple):
     applies: Callable = lambda entry: True
     kind: str | None = None  # what an entry's `refuses` calls it
     needs_graphs: bool = False  # and so a process with the caching allocator
-    is_variant: bool = False  # of another feature, so the sample has less of it
+    samples: int = 2  # the entries that it meets in `make test`; fewer for a variant or if slow
 
 
 def run(feature, entry, backend):
@@ -39,9 +39,9 @@ def way(convert, applies=lambda entry: True, steps=2, **fields):
     return Feature(partial(running.as_eager, convert, steps=steps), applies, **fields)
 
 
-def graphed(convert, applies=lambda entry: True, **fields):
+def graphed(convert, applies=lambda entry: True, samples=1):
     """The compiler warms up on the first step, records on the second, and then replays."""
-    return way(convert, applies, steps=4, needs_graphs=True, **fields)
+    return way(convert, applies, steps=4, needs_graphs=True, samples=samples)
 
 
 def transform(check, applies=is_trained, **fields):
@@ -100,32 +100,28 @@ FEATURES = {
     "make_fx with the backward": Feature(running.by_make_fx_with_its_backward, is_trained),
     "export": way(partial(running.by_export, strict=False)),
     "strict export": way(partial(running.by_export, strict=True)),
-    "stored export": way(
-        running.by_export_and_a_file, lambda entry: not entry.state, is_variant=True
-    ),
+    "stored export": way(running.by_export_and_a_file, lambda entry: not entry.state, samples=1),
     **{
         f"checkpoint: {kind}": way(running.checkpointed(kind), is_trained)
         for kind in running.CHECKPOINTS
     },
     **{
         f"checkpoint: {outer} around {inner}": way(
-            running.checkpointed(outer, inner), is_trained, is_variant="saving" in outer + inner
+            running.checkpointed(outer, inner), is_trained, samples=1
         )
         for outer, inner in NESTINGS
     },
-    "compile: eager": way(running.compiled(backend="eager"), is_variant=True),
+    "compile: eager": way(running.compiled(backend="eager"), samples=1),
     "compile: dynamic": way(running.compiled(dynamic=True, **AOT)),
-    "compile: default": way(running.compiled()),
+    "compile: default": way(running.compiled(), samples=1),
     "compile: max-autotune-no-cudagraphs": way(
-        running.compiled(mode="max-autotune-no-cudagraphs"), is_variant=True
+        running.compiled(mode="max-autotune-no-cudagraphs"), samples=0
     ),
     "compile: reduce-overhead": graphed(running.compiled(**GRAPHS)),
-    "compile: max-autotune": graphed(running.compiled(mode="max-autotune"), is_variant=True),
+    "compile: max-autotune": graphed(running.compiled(mode="max-autotune"), samples=0),
     "compile: cudagraphs": graphed(running.compiled(backend="cudagraphs")),
     **{
-        f"compile {name} checkpoint: {kind}": way(
-            convert(kind, **AOT), is_trained, is_variant=kind != "non-reentrant"
-        )
+        f"compile {name} checkpoint: {kind}": way(convert(kind, **AOT), is_trained, samples=1)
         for name, convert in {
             "around": running.compiled_around,
             "inside": running.compiled_inside,
@@ -138,13 +134,16 @@ FEATURES = {
     ),
     "a changing number": Feature(partial(running.changing_number, "aot_eager"), has_number),
     "a changing number in Inductor": Feature(
-        partial(running.changing_number, "inductor"), has_number, is_variant=True
+        partial(running.changing_number, "inductor"), has_number, samples=1
     ),
-    "torch.cuda.graph": Feature(running.captured_by_hand, needs_graphs=True),
+    "torch.cuda.graph": Feature(running.captured_by_hand, needs_graphs=True, samples=1),
     "probes": Feature(partial(passes.probed, lambda function, _trial: function), is_trained),
     "compiled probes": Feature(partial(passes.probed, running.compiled(**AOT)), is_trained),
     "probes under reduce-overhead": Feature(
-        partial(passes.probed, running.compiled(**GRAPHS), steps=4), has_state, needs_graphs=True
+        partial(passes.probed, running.compiled(**GRAPHS), steps=4),
+        has_state,
+        needs_graphs=True,
+        samples=1,
     ),
     "split backward": Feature(passes.split_backward, is_trained),
     "repeated backward": Feature(passes.repeated_backward, is_trained),

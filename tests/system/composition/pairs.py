@@ -10,8 +10,6 @@ from tests.support.processes import run_in_process
 from tests.system.composition.entries import ENTRIES
 from tests.system.composition.features import FEATURES, run
 
-ENTRIES_PER_FEATURE = 3
-
 
 def every_pair():
     return [
@@ -23,12 +21,14 @@ def every_pair():
 
 
 def sampled_pairs():
-    """Each feature takes the entries that were taken least. Variants and CUDA graphs take one."""
+    """Each feature takes the entries that were taken least. A lone one must train on kernels."""
     taken, pairs = Counter(), []
     for name, feature in FEATURES.items():
         entries = [entry for entry in ENTRIES if feature.applies(ENTRIES[entry])]
+        if feature.samples == 1:
+            entries = [e for e in entries if ENTRIES[e].has_kernels and ENTRIES[e].trained]
         entries.sort(key=lambda entry: (taken[entry], crc32(f"{name} {entry}".encode())))
-        chosen = entries[: 1 if feature.is_variant or feature.needs_graphs else ENTRIES_PER_FEATURE]
+        chosen = entries[: feature.samples]
         taken.update(chosen)
         pairs += [(name, entry) for entry in chosen]
     return pairs

@@ -12,7 +12,9 @@ from tests.system.composition.pairs import check, check_in_one_process, having, 
 
 def test_the_sample_has_every_feature_and_every_entry():
     features, entries = zip(*sampled_pairs(), strict=True)
-    assert (set(features), set(entries)) == (set(FEATURES), set(ENTRIES))
+    assert set(entries) == set(ENTRIES)
+    # These only tune what "compile: default" and "compile: reduce-overhead" compile.
+    assert set(features) == {name for name in FEATURES if "max-autotune" not in name}
 
 
 @pytest.mark.parametrize(("feature", "entry"), having(sampled_pairs(), needs_graphs=False))
