@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 
 from pytriton_ops import _C
 from pytriton_ops.integrations import comparison
+from pytriton_ops.integrations.rank import this_rank
 from pytriton_ops.runtime import torch_private
 
 _Result = TypeVar("_Result")
@@ -31,6 +32,8 @@ class Part:
         in_graphs: "compiled" and "captured", if it was. A graph's replays make no calls.
         check: "passed", "not checked" and why, or "failed" and how.
         why_absent: Why it could not go in, if it could not.
+        release_limit: Why no call can run on our kernels with this release of the library, if
+            none can. It is the same on every rank.
     """
 
     name: str
@@ -40,6 +43,7 @@ class Part:
     in_graphs: set[str] = field(default_factory=set)
     check: str = NOT_CHECKED
     why_absent: str | None = None
+    release_limit: str | None = None
     # Each names what has taken one of this part's places since, or gives None.
     watchers: list[Callable[[], str | None]] = field(default_factory=list, repr=False)
     _is_trusted: bool | None = field(default=None, repr=False)
@@ -121,6 +125,11 @@ class Part:
         if warns and self._is_trusted is not False:  # a failed check has warned already
             self._warn(reason)
 
+    def note_absent_from_release(self, reason: str, *, warns: bool) -> None:
+        """Every rank finds the same, so only rank 0 warns."""
+        self.release_limit = reason
+        self.note_absent(reason, warns=warns and this_rank() == "0")
+
     @property
     def displaced_by(self) -> str | None:
         return next(filter(None, (watcher() for watcher in self.watchers)), None)
@@ -135,8 +144,10 @@ class Part:
         return any(problems)
 
     def __str__(self) -> str:
-        if self.why_absent is not None:
-            return f"{self.name}: left to the stock code, since {self.why_absent}"
+        # Rank 0 reports a release's limit even if only another pipeline stage makes the calls.
+        reason = self.why_absent if self.was_called else self.release_limit or self.why_absent
+        if reason is not None:
+            return f"{self.name}: left to the stock code, since {reason}"
         facts = [f"{self.on_kernels} eager calls on our kernels"] if self.on_kernels else []
         facts += [f"{how} into a graph" for how in sorted(self.in_graphs)]
         lines = [f"{self.name}: {'; '.join(facts) or 'never ran on our kernels'}"]

@@ -6,11 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch.distributed as dist
-
 from pytriton_ops.integrations.part import Part
-
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+from pytriton_ops.integrations.rank import this_rank
 
 
 class Reported(Protocol):
@@ -50,11 +47,12 @@ class _ExitReport:
         parts = [part for each in self.covered() for part in each.parts]
         # A data loader's workers inherit rank 0, and may import a trainer that they never use.
         is_trainer = _is_main_process() or any(part.was_called for part in parts)
-        is_expected = _rank() == "0" and (even_if_empty or (parts and is_trainer))
-        is_due = is_expected or any(part.fell_back for part in parts)
+        is_expected = this_rank() == "0" and (even_if_empty or (parts and is_trainer))
+        # Rank 0 speaks for all about what the release rules out.
+        is_due = is_expected or any(part.fell_back and not part.release_limit for part in parts)
         if is_due and (text := self.text()) not in ("", self.already_said):
             self.already_said = text
-            say(f"report of rank {_rank()}, process {os.getpid()}\n{text}")
+            say(f"report of rank {this_rank()}, process {os.getpid()}\n{text}")
 
 
 _report = _ExitReport()
@@ -77,14 +75,8 @@ def say(text: str) -> None:
 
 
 def say_once_per_job(text: str) -> None:
-    if _rank() == "0" and _is_main_process():
+    if this_rank() == "0" and _is_main_process():
         say(text)
-
-
-def _rank() -> str:
-    if dist.is_available() and dist.is_initialized():
-        return str(dist.get_rank())
-    return next(filter(None, map(os.environ.get, _RANK_VARIABLES)), "0")
 
 
 def _is_main_process() -> bool:

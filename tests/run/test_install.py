@@ -161,6 +161,24 @@ def rank_0_reports_and_so_does_any_other_that_fell_back():
     assert "1 not: it is new" in in_forked_child(lambda: loss("it is new"), rank="1")
 
 
+def only_rank_0_tells_what_the_release_lacks():
+    def train(reason=None):
+        made = install()
+        core = import_module("megatron.core")
+        made.reports["te"].parts["toy norm"].note_absent_from_release("it is old", warns=False)
+        made.reports["megatron"].parts["toy loss"].release_limit = "it divides otherwise"
+        if os.environ["RANK"] == "1":  # as the last stage of a pipeline
+            core.loss("it divides otherwise")
+            assert made.reports["megatron"].fell_back
+        core.router(reason)
+
+    report = in_forked_child(train)
+    assert "since it is old" in report and "since it divides otherwise" in report
+    assert in_forked_child(train, rank="1") == ""
+    report = in_forked_child(lambda: train("it is odd"), rank="1")
+    assert "1 not: it is odd" in report and "1 not: it divides otherwise" in report
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -174,6 +192,7 @@ def rank_0_reports_and_so_does_any_other_that_fell_back():
         a_scripts_own_patch_takes_over_and_returns,
         a_patch_that_cannot_be_imported_stops_nothing,
         rank_0_reports_and_so_does_any_other_that_fell_back,
+        only_rank_0_tells_what_the_release_lacks,
     ],
 )
 def test_install(scenario, tmp_path):

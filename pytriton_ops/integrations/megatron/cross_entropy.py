@@ -20,7 +20,7 @@ from pytriton_ops.integrations.megatron.cross_entropy_check import (
 from pytriton_ops.integrations.megatron.features import find, takes
 from pytriton_ops.integrations.megatron.output_weight import fused_destination
 from pytriton_ops.integrations.part import Part
-from pytriton_ops.integrations.patch import Patch, Unsupported
+from pytriton_ops.integrations.patch import Patch
 from pytriton_ops.losses.cross_entropy.functional import cross_entropy, linear_cross_entropy
 
 _is_observing = find("tensor_observation:is_observing_tensor") or (lambda name: False)
@@ -39,7 +39,9 @@ class FusedCrossEntropy:
     def add_linear_form(self, patch: Patch, part: Part) -> None:
         gpt = find("models.gpt.gpt_model:GPTModel")
         if not takes(gpt._postprocess, "output_processor"):
-            raise Unsupported("this GPTModel takes no output_processor, so the logits form runs")
+            reason = "this GPTModel takes no output_processor, so the logits form runs"
+            part.note_absent_from_release(reason, warns=True)
+            return
         for model, method in (
             (gpt, "_postprocess"),
             (find("models.hybrid.hybrid_model:HybridModel"), "forward"),

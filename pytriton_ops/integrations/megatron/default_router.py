@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from pytriton_ops.integrations.megatron.router import PART, FusedLossRouter, TopKRouter
-from pytriton_ops.integrations.patch import Patch, Unsupported
+from pytriton_ops.integrations.patch import Patch
 from pytriton_ops.runtime.backends import Backend, check_backend_name
 
 LIBRARY = "Megatron's router"
@@ -23,7 +23,9 @@ def _add_part(backend: Backend | None, patch: Patch) -> None:
         from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 
         if not any(slot.name == "router" for slot in dataclasses.fields(MoESubmodules)):
-            raise Unsupported("this release's MoESubmodules has no slot for a router")
+            reason = "this release's MoESubmodules has no slot for a router"
+            part.note_absent_from_release(reason, warns=True)
+            return
 
         def build(
             stock: Callable[..., None],

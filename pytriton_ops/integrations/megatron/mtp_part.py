@@ -24,14 +24,16 @@ _NEEDS = (
     "packed_seq_params:resolve_cp_group",
     "tensor_observation:observe_tensor",
 )
+_INSIDE_THE_MODEL = "this release computes it inside the model's own code"
 _LENGTH, _BATCH, _VOCAB = 16, 2, 16
 
 
 def put_in(patch: Patch, part: Part, **options: Any) -> None:
     """`options` are the last arguments of our `process_mtp_loss`."""
     if not hasattr(stock_module, "process_mtp_loss"):
-        part.note_absent("this release computes it inside the model's own code", warns=False)
+        part.note_absent_from_release(_INSIDE_THE_MODEL, warns=False)
     elif reason := _why_it_differs():
+        part.release_limit = reason
         patch.replace(part, stock_module, "process_mtp_loss", partial(_left, part, reason))
     elif not is_megatrons(stock_module.process_mtp_loss):
         raise Unsupported("process_mtp_loss has already been replaced")

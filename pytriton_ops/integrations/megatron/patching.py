@@ -92,7 +92,8 @@ def _add_loss_scales(patch: Patch) -> None:
         if hasattr(schedules, "get_tensor_device"):
             patch.replace(part, schedules, "get_tensor_device", device_for_loss_scales)
         else:
-            part.note_absent("this release's schedule reads a tensor's device itself", warns=False)
+            reason = "this release's schedule reads a tensor's device itself"
+            part.note_absent_from_release(reason, warns=False)
 
 
 def _add_exact_sums(patch: Patch) -> None:

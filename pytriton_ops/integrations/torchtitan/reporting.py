@@ -2,10 +2,10 @@
 
 import atexit
 import logging
-import os
 
 from pytriton_ops.integrations.part import Part
 from pytriton_ops.integrations.patch import Report
+from pytriton_ops.integrations.rank import this_rank
 
 _report = Report()
 
@@ -21,7 +21,7 @@ def part_named(name: str) -> Part:
 
 @atexit.register
 def _log_report() -> None:
-    rank = os.environ.get("RANK", "0")  # the process group is gone by now
+    rank = this_rank()
     if _report.fell_back or (_report.parts and rank == "0"):
         level = logging.WARNING if _report.fell_back else logging.INFO
         logging.getLogger(__package__).log(level, "pytriton_ops on rank %s:\n%r", rank, _report)

@@ -1,6 +1,9 @@
 """What each rank asserts, in a process that has chosen its release."""
 
+import io
 import pickle
+import warnings
+from contextlib import redirect_stderr
 from importlib import import_module
 from unittest import mock
 
@@ -15,8 +18,10 @@ from megatron.core.transformer.moe import router as router_module
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
+from pytriton_ops import install
 from pytriton_ops.integrations.megatron import FusedLossRouter, MegatronRMSNorm, convert_spec
 from pytriton_ops.integrations.megatron.spec_tree import slot_at, with_slot
+from pytriton_ops.run import exit_report
 from tests.integrations.megatron.support import forked, randomized, tiny_config
 from tests.stacks.megatron.training import SERIES, logged, step, stock_step
 from tests.support.accuracy import relative_rms_error
@@ -82,6 +87,32 @@ def a_fork_keeps_its_scale(case):
     assert ours.parts[ROUTER].check == "failed: load_balancing_loss is off by 1 of its size"
     assert not ours.parts[ROUTER].on_kernels
     assert ours.parts[NORMS].on_kernels and ours.parts[LOGITS].on_kernels
+
+
+def only_rank_0_tells_what_the_release_lacks(case):
+    """The MTP loss is called only on the last stage, which is another rank."""
+
+    def report():
+        with redirect_stderr(io.StringIO()) as printed:
+            exit_report.print_now()
+        return printed.getvalue()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "pytriton_ops leaves")
+        with install(cross_entropy="linear", backend="cuda") as installation:
+            stock_step(case)
+            usual = report()
+            installation.reports["megatron"].parts[LOGITS].step_aside("it is odd", warns=False)
+            after_a_fall_back = report()
+    if dist.get_rank() == 0:
+        assert (f"{MTP}: left to the stock code, since this release" in usual) == (SERIES < 21)
+        assert ("no output_processor" in usual) == (SERIES < 18) == bool(caught)
+    else:
+        assert (usual, caught) == ("", [])
+        assert sum(installation.reports["megatron"].parts[MTP].off_kernels.values()) == (
+            2 if 16 < SERIES < 21 else 0
+        )
+    assert "1 not: it is odd" in after_a_fall_back
 
 
 def router_of(config):

@@ -37,6 +37,7 @@ TWO_RANKS = [
     ),
     ("trains_alike", Case("a dense stage, recompute", pp=2, config=FULL, **MODEL | {"mtp": 0})),
     ("is_checked_in_an_evaluation", Case("a dense stage, evaluated first", pp=2, **MODEL)),
+    ("only_rank_0_tells_what_the_release_lacks", Case("reports at exit", pp=2, **MODEL)),
     ("a_fork_keeps_its_scale", Case("a fork", cp=2, batch="masked", **PER_TOKEN | {"mtp": 0})),
     ("one_replica_may_evaluate_alone", Case("DP=2, one evaluates", **MODEL)),
     ("is_reported_in_a_capture", Case("a first call in a capture", **MODEL)),
