@@ -12,6 +12,9 @@ NEWEST_TORCHTITAN_VERSION := 0.4.0
 WORKERS ?= 2
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 
+# Or each of the tests' hundreds of processes would compile the package's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 RUNTIME_SOURCES := setup.py $(wildcard csrc/* startup/*.p*)
 NATIVE_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.cu' '*.cuh')
 find_python = $(or $(PYTHON),$$(scripts/find_python.sh $(1)))

@@ -33,7 +33,7 @@ def truncate(entries):
 
 
 def test_eight_processes_on_an_empty_cache_and_then_truncated_entries(tmp_path):
-    run_ranks(worked_example_at_once, 8, tmp_path)
+    run_ranks(worked_example_at_once, 8, tmp_path, compile_at_once=True)
     entries = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert [path.suffix for path in entries] == [".bin", ".bin"]
 

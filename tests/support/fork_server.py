@@ -12,4 +12,6 @@ gpusim.install_if_no_gpu()
 with mock.patch("torch._C._cuda_getDeviceCount", return_value=1):
     for name in ("pytest", "hypothesis", "torch._dynamo", "torch._inductor.compile_fx"):
         importlib.import_module(name)
+# It hashes all of Triton, in each process that looks a kernel up.
+importlib.import_module("triton.runtime.cache").triton_key()
 gc.freeze()

@@ -4,6 +4,7 @@ import warnings
 from functools import cache
 
 import torch
+import torch.distributed as dist
 
 
 @cache
@@ -16,10 +17,17 @@ def add_coalesced_all_reduce():
     return library  # the cache keeps it alive
 
 
+def share_groups():
+    """Megatron makes dozens of groups of the same few ranks, and each has a thread that polls."""
+    new_group = cache(dist.new_group)
+    dist.new_group = lambda ranks, *_, **__: new_group(tuple(ranks))
+    dist.destroy_process_group = lambda group: None
+
+
 def _through_the_host(tensors, *args, **kwargs):
     copies = [tensor.cpu() for tensor in tensors]
     work = torch.ops.c10d.allreduce_coalesced_(copies, *args, **kwargs)
-    torch.distributed.Work.unbox(work).wait()
+    dist.Work.unbox(work).wait()
     for tensor, copy in zip(tensors, copies, strict=True):
         tensor.detach().copy_(copy)
     return work

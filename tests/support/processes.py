@@ -30,20 +30,24 @@ def run_in_process(
     return _run_all([(fn, args)], device, env, timeout)[0]
 
 
-def run_ranks(fn, world_size, *args, caching_allocator=False, env=None, timeout=300):
+def run_ranks(
+    fn, world_size, *args, caching_allocator=False, env=None, timeout=300, compile_at_once=False
+):
     """Returns each rank's `fn(rank, world_size, *args)`, called in a gloo group on loopback."""
     with tempfile.TemporaryDirectory() as folder:
-        calls = [
-            (_as_rank, (fn, rank, world_size, folder, timeout, args)) for rank in range(world_size)
-        ]
+        common = world_size, folder, timeout, compile_at_once, args
+        calls = [(_as_rank, (fn, rank, *common)) for rank in range(world_size)]
         return _run_all(calls, {"caching_allocator": caching_allocator}, env, timeout)
 
 
-def _as_rank(fn, rank, world_size, folder, timeout, args):
+def _as_rank(fn, rank, world_size, folder, timeout, compile_at_once, args):
     import torch.distributed as dist
 
+    from tests.support.compiling import compile_in_turns
     from tests.support.gloo import add_coalesced_all_reduce
 
+    if not compile_at_once:
+        compile_in_turns(f"{folder}/compiling")
     add_coalesced_all_reduce()
     # gloo's socket thread spins on a lock whose holder it has just preempted, unless a thread
     # that wakes has to wait its turn. Sandboxes such as gVisor refuse this.

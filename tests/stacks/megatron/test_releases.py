@@ -1,15 +1,14 @@
 """Each release of Megatron-Core trains as it does without us. Its local spec needs no TE."""
 
-import functools
 import gc
 import traceback
 import warnings
 
 import pytest
-import torch.distributed as dist
 
 from tests.support import releases
 from tests.support.device import SIMULATED
+from tests.support.gloo import share_groups
 from tests.support.install_releases import TABLE
 from tests.support.processes import run_ranks
 from tests.system.layouts.megatron_case import Case
@@ -53,13 +52,6 @@ FOUR_RANKS = [
     ("delta_nets_fuse_their_gate", Case("gated norms")),
     ("empty_slots_mean_what_they_did", Case("empty slots")),
 ]
-
-
-def share_groups():
-    """Each gloo group has threads that poll, and older releases never destroy their dozens."""
-    new_group = functools.cache(dist.new_group)
-    dist.new_group = lambda ranks, *_, **__: new_group(tuple(ranks))
-    dist.destroy_process_group = lambda group: None
 
 
 def run_checks(_rank, _world_size, version, checks):

@@ -12,6 +12,7 @@ import torch
 from tests.conftest import CACHE
 from tests.support.accuracy import relative_rms_error
 from tests.support.device import SIMULATED
+from tests.support.gloo import share_groups
 from tests.support.processes import run_ranks
 from tests.system.layouts import megatron_reference
 from tests.system.layouts.megatron_case import shard
@@ -54,6 +55,7 @@ def _train_all(rank, world_size, cases):
     os.environ["TORCH_EXTENSIONS_DIR"] = str(CACHE / "extensions")
     from tests.system.layouts.megatron_training import train
 
+    share_groups()
     gc.freeze()  # so that collecting each case's garbage is quick
     results = []
     for case in cases:
