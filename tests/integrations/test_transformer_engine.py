@@ -1,8 +1,8 @@
 """Runs the patch's tests in processes of their own, since TE must stay out of this one."""
 
+import contextlib
+import io
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,15 +19,16 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+def _run_the_patchs_tests():
+    os.environ["TESTS_TE_STAND_IN"] = "1"
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        code = pytest.main(["-q", str(ROOT / "tests/system/te_modules/test_patch.py")])
+    return code, printed.getvalue()
+
+
 def test_the_patch_over_the_stand_in_for_the_binding():
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "tests/system/te_modules/test_patch.py"],
-        cwd=ROOT,
-        env={**os.environ, "TESTS_TE_STAND_IN": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr  # it is 5 if the file was skipped
+    code, printed = run_in_process(_run_the_patchs_tests, timeout=900)
+    assert code == 0, printed  # it is 5 if the file was skipped
 
 
 def _captured_after_a_warm_up():

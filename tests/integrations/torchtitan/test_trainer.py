@@ -32,14 +32,18 @@ RUNS = {
     "FSDP x TP, full DTensor": (QWEN, f"{FUSED} {TP} --parallelism.spmd_backend full_dtensor"),
     "FSDP x TP, bf16 on Triton": (QWEN_BF16, f"{TRITON} {TP}"),
 }
+QUICK = ["TP x PP", "FSDP x TP, type-checked", "FSDP x TP, partial DTensor"]
+OTHERS = pytest.param([name for name in RUNS if name not in QUICK], marks=pytest.mark.long)
 
 
 @pytest.mark.simulator  # gloo cannot send from the memory of a real GPU
-def test_four_ranks_match_the_stock_norm_on_one(subtests):
-    models = [LLAMA, QWEN, QWEN_BF16]
+@pytest.mark.parametrize("names", [QUICK, OTHERS], ids=["quick", "others"])
+def test_four_ranks_match_the_stock_norm_on_one(names, subtests):
+    models = sorted({RUNS[name][0] for name in names})
     stock = dict(zip(models, run(1, models), strict=True))
-    results = run(4, [" ".join(parts) for parts in RUNS.values()])
-    for (name, (model, _)), ranks in zip(RUNS.items(), results, strict=True):
+    results = run(4, [" ".join(RUNS[name]) for name in names])
+    for name, ranks in zip(names, results, strict=True):
         with subtests.test(name):
+            model = RUNS[name][0]
             dtype = torch.bfloat16 if model == QWEN_BF16 else torch.float32
             assert_same_training(ranks, stock[model], dtype)

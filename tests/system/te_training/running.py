@@ -20,6 +20,7 @@ from pytriton_ops.integrations.patch import patch_in_place
 from pytriton_ops.run import launcher
 from tests.oracles import te_stand_in
 from tests.support.accuracy import relative_rms_error
+from tests.support.gloo import share_groups
 from tests.support.processes import run_ranks
 from tests.system.te_training.cases import STEPS
 
@@ -53,6 +54,7 @@ def train(cases, backend, *, with_stock=True, flags=()):
 
 def _on_rank(rank, ranks, cases, flags, with_stock):
     te_stand_in.install()
+    share_groups()
     torch.distributed._coalescing_manager = _one_by_one_for_te
     also_in_bf16 = {*cases, *(case._replace(precision="bf16") for case in cases)}
     with tempfile.NamedTemporaryFile() as file:
