@@ -8,12 +8,14 @@ import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from pytriton_ops import _C
 from tests.run.toy_trainers import STOCK, patched, write, write_trainers
 
 ROOT = Path(__file__).parents[2]
@@ -74,13 +76,21 @@ class Environment:
         assert self.run("-c", TRAINS, setting="1") == (f"{STOCK}\n", "")
 
 
+def build_wheel(source):
+    """Offline. It lies beside the source."""
+    command = [*PIP, "wheel", *OFFLINE, "-w", source.parent, source]
+    subprocess.run(command, check=True, env={**os.environ, **UNOPTIMISED})
+    return next(source.parent.glob("*.whl"))
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built offline, from a copy of the source that lies beside it."""
-    folder = tmp_path_factory.mktemp("wheel")
-    command = [*PIP, "wheel", *OFFLINE, "-w", folder, copy_source(folder / "source")]
-    subprocess.run(command, check=True, env={**os.environ, **UNOPTIMISED})
-    return next(folder.glob("*.whl"))
+    """setuptools finds the runtime compiled already, as in a second build."""
+    source = copy_source(tmp_path_factory.mktemp("wheel") / "source")
+    built = source / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+    (built / "pytriton_ops").mkdir(parents=True)
+    shutil.copy(_C.__file__, built / "pytriton_ops")
+    return build_wheel(source)
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +172,15 @@ def test_the_import_checks_torchs_version(monkeypatch, version, is_refused):
 
 
 def test_a_wheel_builds_offline_and_works_with_no_gpu(wheel, tmp_path):
+    assert_is_whole_and_works(wheel, tmp_path)
+
+
+@pytest.mark.long  # it builds the runtime again
+def test_a_wheel_builds_from_nothing_but_the_source(tmp_path):
+    assert_is_whole_and_works(build_wheel(copy_source(tmp_path / "source")), tmp_path)
+
+
+def assert_is_whole_and_works(wheel, tmp_path):
     source, site = wheel.parent / "source", tmp_path / "site"
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site)
