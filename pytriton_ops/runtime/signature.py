@@ -107,7 +107,6 @@ class Parameter(NamedTuple):
         if self.type == "Tensor[]":
             return [describe_tensor(item, f"{self.label}[{i}]") for i, item in enumerate(value)]
         if self.per_call is Number and isinstance(value, Tensor):
-            checks.check_info(describe_tensor(value, self.label), [torch.float64], shape=())
             return Number(self.label, is_on_device=True)
         if self.per_call is not None:
             return self.per_call(self.label, isinstance(value, (int, float)) and value == 0)
@@ -154,7 +153,7 @@ class Signature:
             else:
                 value = next(leaves)
             if parameter.per_call is Number and (tensor := next(leaves)) is not None:
-                value = tensor.double()
+                value = tensor.double() if tensor.dtype == torch.float32 else tensor  # as stored
             arguments.append(value)
         return arguments
 
@@ -167,6 +166,10 @@ class Signature:
         }
         problem = self._problem(**described)
         problem.check()
+        for parameter, value in zip(self.parameters, arguments, strict=True):
+            if parameter.per_call is Number and isinstance(value, Tensor):
+                info = describe_tensor(value, parameter.label)
+                checks.check_info(info, [torch.float64], problem.device, ())
         return problem
 
     def data(self, problem: Problem, arguments: Sequence[Any]) -> dict[str, Any]:

@@ -106,3 +106,18 @@ def test_an_eager_call_refuses_a_float_that_is_not_finite(bad):
     }.items():
         with pytest.raises(ValueError, match=f"^{name} is {bad}; expected a finite number$"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("made_as", "message"),
+    [
+        ({"size": (), "device": "cpu"}, "eps is on cpu; expected cuda:0"),
+        ({"size": (2,), "device": "cuda"}, r"eps has shape \(2,\); expected \(\)"),
+        ({"size": (), "device": "cuda", "dtype": torch.int64}, "eps has dtype torch.int64"),
+    ],
+)
+def test_an_operator_refuses_a_tensor_that_no_kernel_can_read_a_float_from(made_as, message):
+    x, eps = torch.ones(TOKENS, WIDTH, device="cuda"), torch.ones(**made_as)
+    with record() as seen, pytest.raises((TypeError, ValueError), match=message):
+        torch.ops.pytriton_ops.rms_norm_forward(x, None, None, None, 0.0, eps_tensor=eps)
+    assert seen.kernel_names == []

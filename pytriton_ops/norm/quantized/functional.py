@@ -136,7 +136,7 @@ def quantized_rms_norm(
     number = checked_float("eps", eps, x, 0)
     floor = checked_float("amax_epsilon", amax_epsilon, x, 0, zero_is_off=True)
     if isinstance(floor, Tensor):  # a bad one is NaN, which the scales alone would not show
-        number = number + 0 * floor
+        number = floor.where(floor.isnan(), number)
     with torch.no_grad():
         data, scale_inv, columnwise_data, columnwise_scale_inv, rstd, summed, measured = forward(
             x, residual, weight, scale, amax, number, floor, recipe, options

@@ -52,7 +52,7 @@ def _row_registers(problem: QuantizedProblem, layout: RowLayout, columns: int) -
         return 128
     divides = problem.recipe.scaling == "block" and not problem.power_of_two_scales
     reads_numbers = problem.eps.is_on_device or problem.amax_epsilon.is_on_device
-    has_extras = divides or norm.residual or reads_numbers or norm.options.rounding != "once"
+    has_extras = divides or norm.residual or reads_numbers
     is_bf16 = {*dtypes, problem.options.out_dtype or norm.x.dtype} == {torch.bfloat16}
     is_plain = is_bf16 and layout.levels == 1 and not has_extras and not norm.stores_sum
     if is_plain and columns <= 16 and norm.hidden >= 256:

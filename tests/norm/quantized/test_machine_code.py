@@ -5,7 +5,8 @@ import pytest
 from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import assert_waits_before_it_touches_memory, opcodes_of
 from tests.norm.inputs import BF16
-from tests.norm.quantized.compiled import assert_no_spills, steps
+from tests.norm.quantized.compiled import FP8_ARCHITECTURES, assert_no_spills, steps
+from tests.support.long import long_except
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,11 @@ def test_no_spills_on_other_gpus(backend, arch, scaling):
 @pytest.mark.parametrize("scaling", ["delayed", "block", "mxfp8"])
 def test_no_spills_in_cuda_at_a_ragged_width_with_the_fewest_registers(scaling):
     assert_no_spills("cuda", 90, scaling, 2880, BF16, columnwise=False, zero_centered_gamma=True)
+
+
+@pytest.mark.parametrize("arch", long_except(FP8_ARCHITECTURES, 90))
+def test_no_spills_in_cuda_with_a_rounding_on_the_way_and_the_fewest_registers(arch):
+    assert_no_spills("cuda", arch, "delayed", 2880, BF16, rounding="before_weight")
 
 
 def test_no_spills_with_narrow_accesses(backend):
