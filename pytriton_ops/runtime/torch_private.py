@@ -111,7 +111,7 @@ def changed_since_first_trace(value: float) -> bool:
     return _last_comparison()
 
 
-_first_values: dict[tuple[int, str], float] = {}
+_first_values: dict[tuple[int | None, str], float] = {}
 _comparisons: list[bool] = []
 
 

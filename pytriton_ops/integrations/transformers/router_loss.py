@@ -81,7 +81,8 @@ def _value(own: Loss, generator: torch.Generator) -> Pairs:
 
 
 def _values_and_gradients(own: Loss, generator: torch.Generator) -> Pairs:
-    logits, pairs = _logits(generator).requires_grad_(), {}
+    logits = _logits(generator).requires_grad_()
+    pairs: Pairs = {}
     for name, mask in ("the loss", None), ("the masked loss", (torch.arange(10) % 4).view(2, 5)):
         losses = _ours_and_own(own, logits, mask)
         pairs |= with_gradients(name, losses, {name: logits}, torch.ones(()))
