@@ -63,8 +63,7 @@ def test_a_cycle_through_a_function_and_a_relative_import_is_found(tmp_path):
         ("pytriton_ops.losses", "pytriton_ops", ["losses", "runtime"]),
         ("pytriton_ops", "gpusim", []),
         ("pytriton_ops", "tests", []),
-        ("bench", "tests", []),
-        ("examples", "tests", []),
+        *((folder, "tests", []) for folder in ("bench", "examples", "gpusim", "peers", "scripts")),
     ],
 )
 def test_imports_go_one_way(importer, forbidden, allowed):

@@ -5,7 +5,6 @@ import importlib.util
 import io
 import json
 import os
-import re
 import runpy
 import shutil
 import subprocess
@@ -215,10 +214,3 @@ def test_the_gpu_script_logs_a_line_while_its_step_still_runs(gpu_check, tmp_pat
     with path.open("w") as log:
         step.run(time.monotonic() + 60, log)
     assert step.status == "passed"
-
-
-def test_only_tests_import_from_tests():
-    importing = re.compile(r"^\s*(from|import) tests\b", re.MULTILINE)
-    folders = "bench", "examples", "gpusim", "peers", "pytriton_ops", "scripts"
-    sources = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    assert sources and [path for path in sources if importing.search(path.read_text())] == []

@@ -92,6 +92,7 @@ def _memory_of_output_layers():
     return {run: timed.measure_memory(*run)["both"] for run in OUTPUT_LAYERS}
 
 
+@pytest.mark.long
 def test_the_output_layers_logits_are_never_whole():
     run = Results("", *machine.describe())
     peaks = run_in_process(_memory_of_output_layers, caching_allocator=True)

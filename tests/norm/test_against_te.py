@@ -8,12 +8,15 @@ from pytriton_ops import rms_norm_backward, rms_norm_forward
 from tests.norm.inputs import BF16, DTYPES, FP16, FP32, MANY_ROWS, normal, random_inputs
 from tests.support.accuracy import reference, relative_rms_error, wide
 from tests.support.device import SIMULATED, record
+from tests.support.long import long_except
 
 if reason := te_library.unavailable_reason():
     pytest.skip(reason, allow_module_level=True)
 
 FP32_ROUNDING = 2.0**-24
 TE_RTOL, TE_ATOL = {FP32: 1.3e-6, FP16: 1e-3, BF16: 1.6e-2}, 1e-5  # from its test_rmsnorm
+KINDS = [(dtype, zero_centered) for dtype in DTYPES for zero_centered in (False, True)]
+SIZES = [(MANY_ROWS, 512, "tuned"), (16, 4096, "tuned"), (8, 5120, "general")]
 
 
 def results(forward, backward, x, weight, dy, add, eps, **options):
@@ -38,8 +41,9 @@ def ours(backend, *inputs, **options):
     return values
 
 
-@pytest.mark.parametrize("zero_centered", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("dtype", "zero_centered"), long_except(KINDS, (BF16, False), (FP32, True))
+)
 @pytest.mark.parametrize(
     ("rows", "hidden", "path"), [(64, 1024, "tuned"), (MANY_ROWS + 1, 229, "general")]
 )
@@ -47,10 +51,7 @@ def test_error_is_no_larger_than_tes(rows, hidden, path, dtype, zero_centered):
     check_against_te(rows, hidden, path, dtype, zero_centered)
 
 
-@pytest.mark.parametrize(
-    ("rows", "hidden", "path"),
-    [(MANY_ROWS, 512, "tuned"), (16, 4096, "tuned"), (8, 5120, "general")],
-)
+@pytest.mark.parametrize(("rows", "hidden", "path"), long_except(SIZES, SIZES[1]))
 def test_error_at_other_sizes(rows, hidden, path):
     check_against_te(rows, hidden, path, BF16, False)
 
@@ -74,8 +75,9 @@ def check_against_te(rows, hidden, path, dtype, zero_centered):
             assert relative_rms_error(our, true) <= 1.05 * their_error + FP32_ROUNDING
 
 
-@pytest.mark.parametrize("zero_centered", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("dtype", "zero_centered"), long_except(KINDS, (FP16, True), (FP32, False))
+)
 @pytest.mark.parametrize("shape", [(19,), (6, 16, 19), (64,), (6, 16, 64)])
 def test_elements_meet_the_tolerances_of_tes_own_test(backend, shape, dtype, zero_centered):
     generator = torch.Generator().manual_seed(0)

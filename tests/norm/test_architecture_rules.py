@@ -10,13 +10,14 @@ from pytriton_ops.runtime.launch import compile_variant
 from tests.norm.compiled import DEVICES, assert_waits_before_it_touches_memory, machine_code, steps
 from tests.norm.inputs import BF16, MANY_ROWS, random_inputs
 from tests.support.accuracy import assert_same_bits
+from tests.support.long import long_except
 
 EVERYWHERE = tuple(range(80, 130))
 ON = {"evict_first_on": EVERYWHERE, "dependent_launch_on": EVERYWHERE}
 OFF = {"evict_first_on": (), "dependent_launch_on": ()}
 
 
-@pytest.mark.parametrize("rows", [5, MANY_ROWS])
+@pytest.mark.parametrize("rows", long_except([5, MANY_ROWS], MANY_ROWS))
 def test_they_change_no_bit_of_a_chain_of_norms(backend, rows, change_rules):
     """Each kernel reads what the one before it wrote, so a missing wait would show."""
 
@@ -43,14 +44,14 @@ def test_only_a_listed_architecture_that_has_dependent_launch_gets_it(backend, c
     assert dependent[100] == [True] * 4
 
 
-@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("arch", long_except([90, 100], 90))
 def test_a_dependent_launch_reads_nothing_before_its_wait(backend, arch, change_rules):
     change_rules(**ON)
     for step in steps(backend, arch, 4096, BF16, add=True):
         assert_waits_before_it_touches_memory(compile_variant(step.kernel, arch))
 
 
-@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("arch", long_except([90, 100], 90))
 def test_no_access_takes_half_of_a_descriptor(backend, arch, change_rules):
     """A descriptor is an even pair of registers. A hinted cp.async was compiled with an odd one."""
     change_rules(**ON)

@@ -10,6 +10,7 @@ from pytriton_ops import __version__, add_rms_norm, rms_norm, rms_norm_backward,
 from tests.norm.inputs import BF16, FP32, MANY_ROWS, Worked, assert_equals, normal, random_inputs
 from tests.support.accuracy import assert_same_bits
 from tests.support.device import record
+from tests.support.long import long_except
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +118,7 @@ def test_bad_input_is_still_named():
         torch.compile(rms_norm, fullgraph=True, backend="aot_eager")(x, weight[:3])
 
 
-@pytest.mark.parametrize("fused_add", [False, True])
+@pytest.mark.parametrize("fused_add", long_except([False, True], True))
 def test_opcheck(backend, fused_add):
     operators = torch.ops.pytriton_ops
     x, weight, dy = random_inputs(3, 2, 128)

@@ -22,6 +22,7 @@ from tests.norm.inputs import (
 )
 from tests.support.accuracy import Exact, assert_accurate, assert_same_bits, reference, wide
 from tests.support.device import record
+from tests.support.long import long_except
 
 BOTH_KERNELS = [(5, ONE_LAUNCH), (MANY_ROWS, TWO_LAUNCHES)]
 
@@ -79,7 +80,8 @@ def test_fused_add_equals_the_unfused_pair(any_backend, rows, backward, dtypes):
 
 @pytest.mark.usefixtures("always_persistent")
 @pytest.mark.parametrize(
-    ("hidden", "dtype", "offset"), [(4096, FP32, 0), (4096, BF16, 1), (16384, BF16, 0)]
+    ("hidden", "dtype", "offset"),
+    long_except([(4096, FP32, 0), (4096, BF16, 1), (16384, BF16, 0)], (16384, BF16, 0)),
 )
 def test_fused_add_in_wide_rows(backend, hidden, dtype, offset):
     dtypes, margin = (BF16, dtype, None), margin_leaving(2)

@@ -35,7 +35,7 @@ def assert_no_spills(backend, arch, hidden, dtype, variant):
 
 
 @pytest.mark.parametrize("arch", long_except(DEVICES, 90))
-@pytest.mark.parametrize("case", REPRESENTATIVE)
+@pytest.mark.parametrize("case", long_except(REPRESENTATIVE, *list(REPRESENTATIVE)[::2]))
 def test_no_spills(backend, arch, case):
     assert_no_spills(backend, arch, *REPRESENTATIVE[case])
 
@@ -51,7 +51,7 @@ def row_loop(step):
     return code[start : code.index("PREEXIT", start)]
 
 
-@pytest.mark.parametrize("hidden", long_except([128, 2880, 4096, 5120, 7168, 8192], 2880, 4096))
+@pytest.mark.parametrize("hidden", long_except([128, 2880, 4096, 5120, 7168, 8192], 2880))
 def test_rows_move_in_128_bit_accesses_and_nothing_divides(backend, hidden):
     forward, _, persistent, _ = steps(backend, 90, hidden, BF16)
     loads = [code for code in opcodes(forward) if code.startswith("LDG")]

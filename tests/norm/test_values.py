@@ -28,7 +28,8 @@ from tests.support.accuracy import assert_accurate, assert_same_bits, reference
 from tests.support.long import long_except
 
 AWKWARD_WIDTHS = [1, 3, 127, 3584, 5120, 8193, 16384]
-WIDTHS_THAT_CRASHED_TE = [1536, 2304, 3072, 3840, 6144, 10240, 12288]  # and 5120
+# So did 5120.
+WIDTHS_THAT_CRASHED_TE = long_except([1536, 2304, 3072, 3840, 6144, 10240, 12288], 2304, 10240)
 
 
 def test_worked_example(any_backend):
@@ -75,7 +76,7 @@ def test_row_counts_on_every_sm(backend, rows, backward):
 
 
 @pytest.mark.usefixtures("always_persistent")
-@pytest.mark.parametrize("hidden", [8193, 16392])
+@pytest.mark.parametrize("hidden", long_except([8193, 16392], 8193))
 def test_rows_too_wide_for_the_persistent_backward(backend, hidden):
     assert run_and_check(*random_inputs(260, hidden), backend).kernels == FORWARD + ONE_LAUNCH
 

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import gpusim
 from pytriton_ops import cross_entropy, linear_cross_entropy
+from pytriton_ops.runtime.backends import BACKENDS
 from tests.losses.cross_entropy.reference import (
     OPTIONS,
     assert_linear_right,
@@ -23,6 +24,7 @@ from tests.losses.test_execution import assert_all_same
 from tests.losses.test_operators import OurCalls
 from tests.support.accuracy import assert_accurate, relative_rms_error, wide
 from tests.support.device import no_synchronisation
+from tests.support.long import long_except
 from tests.support.processes import run_in_process
 
 
@@ -81,6 +83,7 @@ def test_one_compiled_graph_serves_every_length(any_backend):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("any_backend", long_except(BACKENDS, "cuda"))
 def test_a_coefficient_that_changes_costs_one_more_graph(any_backend, name):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
@@ -93,6 +96,7 @@ def test_a_coefficient_that_changes_costs_one_more_graph(any_backend, name):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("any_backend", long_except(BACKENDS, "cuda"))
 def test_a_coefficient_that_changes_to_a_bad_value_gives_nan(any_backend, name):
     torch.compiler.reset()
     compiled = torch.compile(cross_entropy, fullgraph=True, backend="aot_eager")
