@@ -1,6 +1,8 @@
 """A swap must make a layer and a head cheaper, and the commands that say so must check results."""
 
 import contextlib
+import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 
 from bench.measure import head, step
 from bench.providers import Unavailable
+from bench.publish import DOCS
 from bench.reference import WrongResult
 from tests.support.processes import run_in_process
 
@@ -93,3 +96,21 @@ def test_a_bad_number_of_tokens_is_named(part):
     line = [sys.executable, "-m", f"bench.{part}", "--tokens", "0"]
     done = subprocess.run(line, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 2 and "--tokens is 0; expected at least 1" in done.stderr
+
+
+def lines_of(part, tokens):
+    return list(importlib.import_module(f"bench.measure.{part}").table(tokens))
+
+
+@pytest.mark.long
+@pytest.mark.simulator
+@pytest.mark.parametrize(("part", "tokens"), [("decoder_layer", 256), ("head", 512)])
+def test_the_results_page_has_todays_counts(part, tokens):
+    page = (DOCS / "results.md").read_text().replace("`", "")
+    _title, _head, _rule, *rows = run_in_process(
+        lines_of, part, tokens, caching_allocator=True, timeout=1800
+    )
+    for row in rows:
+        name, figures = row.split(" | ", 1)
+        assert re.search(rf"{re.escape(name)}[^|]* \| {re.escape(figures)}", page), row
+    assert len(rows) >= 6
