@@ -46,7 +46,6 @@ def _wide_rows(
     first, second = piece_columns(0, config), piece_columns(1, config)
     gamma = load_gamma(weight, first, config, rows)
     terms = load_terms(inputs, gamma, rstd, rows, first, shape, config)
-    first_sums = accumulate_dweight(sums[0], terms)
     dot = tl.sum(terms.dxhat * terms.xhat, 1)
     gamma = load_gamma(weight, second, config, rows)
     terms = load_terms(inputs, gamma, rstd, rows, second, shape, config)
@@ -58,7 +57,8 @@ def _wide_rows(
     gamma = load_gamma(weight, first, config, rows)
     terms = load_terms(inputs, gamma, rstd, rows, first, shape, config)
     write_gradients(outputs, terms, minus_mean, rstd, rows, first, shape, config)
-    return first_sums, second_sums
+    # From the first reading, these sums would spill on sm_120.
+    return accumulate_dweight(sums[0], terms), second_sums
 
 
 @triton.jit
