@@ -208,7 +208,7 @@ def _cross_entropy() -> Iterator[Target]:
         what = f"SMs with work in the {which}"
         yield target(what, which, _share_of_sms, 1, at_least=True, form="{:.0%}")
     yield Target(
-        "Linear cross entropy: peak workspace / whole logits, from 32000 words",
+        "Linear cross entropy, keeping no logits: workspace / whole logits, from 32000 classes",
         "counted",
         "both",
         lambda case: case.operation == "linear-ce" and case.width >= 32000,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ def variants(tokens: int, hidden_size: int, vocabulary: int) -> dict[str, step.V
     return {
         "stock": head(_stock),
         "linear_cross_entropy": head(_ours_fused),
+        "linear_cross_entropy, max_kept_bytes=0": head(partial(_ours_fused, max_kept_bytes=0)),
         "linear, cross_entropy": head(_ours),
         "linear, TE's cross entropy": head(_te),
         "Liger's fused linear cross entropy": head(_liger),
@@ -43,8 +45,8 @@ def _stock(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return cross_entropy(linear(hidden, weight).float(), labels)
 
 
-def _ours_fused(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    return ops.linear_cross_entropy(hidden, weight, labels).mean()
+def _ours_fused(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    return ops.linear_cross_entropy(hidden, weight, labels, **options).mean()
 
 
 def _ours(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

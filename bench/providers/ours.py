@@ -66,7 +66,7 @@ def build(backend: str, case: Case, sm_margin: int) -> Implementation:
         "balance": balance,
         "mtp": mtp,
         "ce": partial(ops.cross_entropy, backend=backend),
-        "linear-ce": partial(ops.linear_cross_entropy, backend=backend),
+        "linear-ce": partial(ops.linear_cross_entropy, max_kept_bytes=0, backend=backend),
     }
     return Implementation(functions[case.operation])
 

@@ -87,6 +87,13 @@ def output_layer(size: Size, features: int | None = None, **_: Any) -> Inputs:
     return _with_labels(_trained(hidden=hidden, weight=weight), size.rows, size.width)
 
 
+def biased_output_layer(size: Size, **options: Any) -> Inputs:
+    """With an incoming gradient for the entropy too."""
+    tensors, (loss_grad,) = output_layer(size, **options)
+    bias = _trained(bias=torch.randn(size.width, dtype=size.dtype))
+    return Inputs(tensors | bias, (loss_grad, 4 * loss_grad.flip(0)))
+
+
 def _trained(**tensors: Tensor) -> dict[str, Tensor]:
     return {name: tensor.requires_grad_() for name, tensor in tensors.items()}
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 EPS = 1e-5
+_ONLY_COSTS = ("logits_dtype", "max_kept_bytes", "skip_ignored")  # options that keep the formula
 
 
 def rstd_of(x: Tensor, eps: float) -> Tensor:
@@ -82,13 +83,21 @@ def cross_entropy(
     z_coeff: float = 0.0,
     vocab_size: int | None = None,
     return_argmax: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
 ) -> Any:
-    logits = logits[:, :vocab_size]
+    logits = logits[:, :vocab_size] * logit_scale
+    if softcap:
+        logits = softcap * (logits / softcap).tanh()
     losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
     if z_coeff:
         losses = losses + z_coeff * logits.logsumexp(1).square() * (labels != -100)
+    if return_entropy:
+        return losses, -(logits.softmax(1) * logits.log_softmax(1)).sum(1) * (labels != -100)
     return (losses, logits.argmax(1)) if return_argmax else losses
 
 
-def output_layer(hidden: Tensor, weight: Tensor, **others: Any) -> Any:
-    return cross_entropy(hidden @ weight.T, **others)
+def output_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None = None, **others: Any) -> Any:
+    of_the_loss = {name: each for name, each in others.items() if name not in _ONLY_COSTS}
+    return cross_entropy(F.linear(hidden, weight, bias), **of_the_loss)

@@ -101,6 +101,18 @@ _CROSS_ENTROPY = Operation(
     changing=("z_coeff",),
     is_by_rows=True,
 )
+_OUTPUT_LAYER = Operation(
+    "linear_cross_entropy",
+    ops.linear_cross_entropy,
+    references.output_layer,
+    inputs.output_layer,
+    _logits_floor,
+    outputs=("losses",),
+    size=Size(200, 5000, bfloat16),
+    options=_SMOOTHED,
+    changing=("z_coeff",),
+    is_by_rows=True,
+)
 
 _ENTRIES = (
     _NORM,
@@ -189,17 +201,22 @@ _ENTRIES = (
         name="cross_entropy, padded",
         options={**_CROSS_ENTROPY.options, "vocab_size": 50000},
     ),
-    Operation(
-        "linear_cross_entropy",
-        ops.linear_cross_entropy,
-        references.output_layer,
-        inputs.output_layer,
-        _logits_floor,
-        outputs=("losses",),
-        size=Size(200, 5000, bfloat16),
-        options=_SMOOTHED,
-        changing=("z_coeff",),
-        is_by_rows=True,
+    _OUTPUT_LAYER,
+    replace(
+        _OUTPUT_LAYER,
+        name="linear_cross_entropy, capped and in part kept",
+        inputs=inputs.biased_output_layer,
+        outputs=("losses", "entropy"),
+        size=Size(40, 5000, bfloat16),
+        options={
+            **_SMOOTHED,
+            "logit_scale": 1.5,
+            "softcap": 8.0,
+            "return_entropy": True,
+            "logits_dtype": float32,
+            "max_kept_bytes": 40 * 3000 * 4,
+        },
+        changing=("logit_scale",),
     ),
 )
 OPERATIONS = {operation.name: operation for operation in _ENTRIES}

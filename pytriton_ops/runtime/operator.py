@@ -86,7 +86,8 @@ class Operator:
 
     def _register(self, schema: Schema) -> Any:
         name, tags = schema.entry.name, [torch.Tag.pt2_compliant_tag, *schema.entry.tags]
-        _LIBRARY.define(name + schema.spelled(self.result_count, self._mutates), tags=tags)
+        count = len(schema.entry.results) or self.result_count
+        _LIBRARY.define(name + schema.spelled(count, self._mutates), tags=tags)
         registered = getattr(torch.ops.pytriton_ops, name).default
         real = partial(self._as_kernel, schema, self.run)
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
@@ -119,6 +120,11 @@ class Operator:
             for name, tensor in self._written(arguments):
                 check_is_writable(name, tensor)
         return self.through_dispatcher(arguments)
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        """Raises what a call would, for a function that has other work to launch first."""
+        self.signature.check_types(arguments)
+        self.signature.problem(arguments)
 
     def through_dispatcher(self, arguments: Sequence[Any]) -> Results:
         for schema, registered in self._registered:
@@ -179,6 +185,7 @@ class Operator:
 
     def _as_kernel(self, schema: Schema, function: Callable[..., Results], *flat: Any) -> Any:
         results = function(*schema.regrouped(flat))
+        results = tuple(results[place] for place in schema.entry.results) or results
         filled = [_tensors_in(flat)[0].new_empty(0) if each is None else each for each in results]
         return filled[0] if self.result_count == 1 else tuple(filled)
 

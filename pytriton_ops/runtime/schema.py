@@ -16,15 +16,18 @@ class Entry(NamedTuple):
     """A registered operator. A call goes to the first entry that is `without` none of its tensors.
 
     Attributes:
+        name: It has no overloads, since TorchScript does not store which one it called.
         stored: The arguments that releases have had, in their order. Any others follow, in the
             order of the problem's fields.
         without: Optional tensors and options that are not for this entry.
+        results: The places of those that it has, if the operator has since gained others.
     """
 
     name: str
     stored: str = ""
     without: Collection[str] = ()
     tags: Sequence[torch.Tag] = ()
+    results: Sequence[int] = ()
 
 
 class Retired(NamedTuple):
@@ -54,7 +57,9 @@ class Schema:
             name: None if leaf.default is REQUIRED else leaf.default for name, leaf in known.items()
         }
         self._must_be_none = tuple(
-            place for place, each in enumerate(signature.parameters) if each.name in entry.without
+            place
+            for place, each in enumerate(signature.parameters)
+            if each.name in entry.without and each.type == "Tensor"
         )
 
     def spelled(self, results: int, mutates: Mapping[str, str], first: Sequence[str] = ()) -> str:

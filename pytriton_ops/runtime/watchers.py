@@ -35,6 +35,17 @@ def is_tracing() -> bool:
     )
 
 
+def is_recording() -> bool:
+    """Whether any graph is being recorded, even one below autograd."""
+    if is_tracing():
+        return True
+    if not torch_private.dispatch_mode_count():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
+
+
 @torch_private.run_while_tracing
 def unsupported_transform() -> str | None:
     """Why only torch operators can run just now, if that is so."""

@@ -39,7 +39,7 @@ def layer_costs():
 
 @pytest.mark.simulator
 def test_a_fused_head_moves_less_and_never_holds_the_logits():
-    names = "stock", "linear_cross_entropy"
+    names = "stock", "linear_cross_entropy, max_kept_bytes=0"
     stock, ours = run_in_process(head_costs, *names, caching_allocator=True).values()
     logits, weight = 2 * TOKENS * VOCABULARY, 2 * HIDDEN_SIZE * VOCABULARY
     assert weight < ours.peak_bytes < weight + logits and stock.peak_bytes > 4 * logits

@@ -14,13 +14,16 @@ from tests.support.accuracy import assert_same_bits
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("arch", DEVICES)
-def test_no_variant_spills(backend, arch, dtype):
+@pytest.mark.parametrize(
+    "more", [{}, {"transformed": True, "entropy": True}], ids=["plain", "more"]
+)
+def test_no_variant_spills(backend, arch, dtype, more):
     for words, (case, (smoothing, argmax)) in product(
         [131072, 1000], enumerate(product([False, True], repeat=2))
     ):
         # Each offset gives the backward another width of access.
         options = {"smoothing": smoothing, "argmax": argmax, "offset": 2**case // 2}
-        assert_no_spills(binaries(backend, arch, dtype, words, **options))
+        assert_no_spills(binaries(backend, arch, dtype, words, **options, **more))
 
 
 def test_the_gradient_is_written_past_32_bit_offsets(backend, much_memory):

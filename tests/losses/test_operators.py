@@ -5,7 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+import pytriton_ops as ops
 from tests.losses import steps
+from tests.support.device import record
 
 
 class OurCalls(TorchDispatchMode):
@@ -38,3 +40,21 @@ def test_opcheck(any_backend, transposed):
     }
     for operator, arguments in seen.calls:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+TRACED = {
+    "logits": lambda x, labels: ops.cross_entropy(x, labels, softcap=2.0),
+    "linear": lambda x, labels: ops.linear_cross_entropy(x, x, labels),
+    "router": lambda x, _labels: ops.router_losses(x, 2, aux_coeff=1.0).aux,
+}
+
+
+@pytest.mark.parametrize("function", TRACED.values(), ids=TRACED)
+def test_jit_trace_passes_its_own_check_and_keeps_the_gradient(function):
+    x, labels = torch.randn(8, 8, generator=torch.manual_seed(0)).cuda(), torch.arange(8).cuda()
+    traced = torch.jit.trace(function, (torch.ones_like(x).requires_grad_(), labels))
+    with record() as seen:
+        found = traced(x.requires_grad_(), labels)
+    assert seen.kernel_names
+    results = [(y, *torch.autograd.grad(y.sum(), x)) for y in (found, function(x, labels))]
+    torch.testing.assert_close(*results)

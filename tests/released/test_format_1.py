@@ -95,7 +95,7 @@ def test_a_pickled_replaced_norm_still_knows_that_its_original_computes_the_same
 def test_the_stored_tensor_of_coefficients_stands_for_both():
     logits, labels = subjects.draw(4, 8), torch.arange(4)
     stored = 0.0, 0.0, torch.tensor([0.25, 0.5]), -100, 0, 8, None, False, None
-    found = torch.ops.pytriton_ops.cross_entropy_forward(logits, labels, *stored)[0]
+    found, _, _ = torch.ops.pytriton_ops.cross_entropy_forward(logits, labels, *stored)
     expected = ops.cross_entropy(logits, labels, label_smoothing=0.25, z_coeff=0.5)
     assert_same_results([found], [expected])
 

@@ -31,6 +31,7 @@ def every_float(x, labels, value, backend):
         "FP8 eps": ops.quantized_rms_norm(x, None, value, scaling="current", **on).rstd,
         "FP8 floor": floored.scale_inv * floored.rstd,
         "smoothing": ops.cross_entropy(x, labels, label_smoothing=value, **on),
+        "cap": ops.cross_entropy(x, labels, logit_scale=value, softcap=9 * value, **on),
         "z loss": ops.linear_cross_entropy(x, x, labels, z_coeff=value, **on),
         "router": torch.stack(ops.router_losses(x, 2, **router)[:2]),
         "sequences": torch.stack(ops.router_losses(x, 2, **router, **by_sequence)[:2]),
@@ -86,7 +87,7 @@ def test_one_more_graph_gives_the_eager_results_for_every_value(any_backend, rea
     results = compiled(x, torch.arange(TOKENS).cuda(), math.inf, any_backend)
     assert [name for name, each in results.items() if not each.isnan().any()] == []
 
-    assert len({each.name for each in reading_floats}) == (0 if any_backend == "torch" else 11)
+    assert len({each.name for each in reading_floats}) == (0 if any_backend == "torch" else 12)
     for variant in reading_floats:
         binary = launch.compile_variant(variant, describe_device(0).arch)
         assert resources(binary)["STACK"] == 0, variant.name

@@ -8,23 +8,26 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                          const Label* labels, RowLayout label_layout, i64 ignore_index,
                          i64 allow_unknown_labels, i64 vocab_size,
                          Number<kLabelSmoothingOnDevice> label_smoothing,
-                         Number<kZCoeffOnDevice> z_coeff, float* merged, float* losses,
-                         float* statistics, i64* argmax) {
+                         Number<kZCoeffOnDevice> z_coeff, Number<kLogitScaleOnDevice> logit_scale,
+                         Number<kSoftcapOnDevice> softcap, float* merged, float* losses,
+                         float* statistics, i64* argmax, float* entropy) {
   wait_for_previous_kernel();
   const i64 row = grid_thread();
   if (row >= rows) return;
+  const Transform z_of(logit_scale, softcap);
   Summary whole;
 #pragma unroll 4
   for (i64 part = 0; part < parts; ++part) {
-    whole.merge(Summary::load(summaries + part * part_stride, 0, rows, row));
+    whole.merge(Summary::load(summaries + part * part_stride, 0, rows, row), z_of);
   }
   if (merged != nullptr) return whole.store(merged, 0, rows, row);
 
   const float smoothing = label_smoothing;
-  const float shift = shift_for(whole.largest), log_sum = logf(whole.exp_sum);
+  const float shift = whole.shift(z_of), log_sum = logf(whole.exp_sum);
   const i64 label = labels[label_layout.offset_of(row)];
-  if (allow_unknown_labels && (label < 0 || label >= vocab_size)) whole.label_logit = shift;
-  float loss = (shift - whole.label_logit) + log_sum;
+  const bool is_unknown = allow_unknown_labels && (label < 0 || label >= vocab_size);
+  const float label_z = is_unknown ? shift : z_of(whole.label_logit);
+  float loss = (shift - label_z) + log_sum;
   if (smoothing != 0.0f) {
     const float uniform = (shift - whole.logit_sum / to_float(vocab_size)) + log_sum;
     loss = (1.0f - smoothing) * loss + smoothing * uniform;
@@ -35,6 +38,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   // A label that was never found makes the gradient NaN too, which a loss scaler will see.
   statistics[row] = shift;
-  statistics[rows + row] = isnan(whole.label_logit) && !is_ignored ? not_a_number() : whole.exp_sum;
-  if (argmax != nullptr) argmax[row] = whole.exp_sum > 0.0f ? whole.argmax : -1;
+  statistics[rows + row] = isnan(label_z) && !is_ignored ? not_a_number() : whole.exp_sum;
+  const bool has_argmax = whole.exp_sum > 0.0f && (!kCaps || whole.largest > minus_infinity());
+  if (argmax != nullptr) argmax[row] = has_argmax ? whole.argmax : -1;
+  if constexpr (kEntropy) {
+    const float mean_distance = whole.distance_sum / whole.exp_sum;
+    statistics[2 * rows + row] = mean_distance;
+    entropy[row] = is_ignored ? 0.0f : log_sum - mean_distance;
+  }
 }

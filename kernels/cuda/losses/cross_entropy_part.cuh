@@ -2,28 +2,28 @@
 //
 //     | head | vectors of part 0 | vectors of part 1 | ... | tail |
 //
-// where the vectors are aligned. The head and the tail are shorter than one, and go to part 0.
+// where the vectors are aligned. The head and the tail are shorter than one, and go to one part.
 #pragma once
 
 #include "common/vector.cuh"
 #include "losses/cross_entropy.cuh"
 
 constexpr int kBatch = kLoads * kThreads;  // vectors that a block has in flight
-static_assert(kPartVectors % kBatch == 0 && kVector <= kThreads);
+static_assert(kVector <= kThreads);
 
 struct RowPart {
   int head, tail;         // columns: where the vectors begin and end
   int first, end;         // this block's vectors
   bool in_head, in_tail;  // whether this thread has a column there
 
-  DEVICE RowPart(const Logit* row, int width, int part) {
+  DEVICE RowPart(const Logit* row, int width, int part, bool has_edges) {
     head = min(static_cast<int>(-reinterpret_cast<u64>(row) / sizeof(Logit) % kVector), width);
     const int vectors = (width - head) / kVector;
     tail = column_of(vectors);
     first = part * kPartVectors;
     end = min(first + kPartVectors, vectors);
-    in_head = part == 0 && threadIdx.x < head;
-    in_tail = part == 0 && tail + threadIdx.x < width;
+    in_head = has_edges && threadIdx.x < head;
+    in_tail = has_edges && tail + threadIdx.x < width;
   }
 
   DEVICE int column_of(int vector) const { return head + vector * kVector; }

@@ -27,36 +27,40 @@ DEVICE float largest_in(const PackedVector<Logit, kSize> (&batch)[kCount]) {
 // Adds vectors that lie kThreads apart, from `column` on. Those from `end_column` on are repeats.
 template <int kSize, int kCount>
 DEVICE void add(Summary& summary, const PackedVector<Logit, kSize> (&batch)[kCount], int column,
-                int end_column) {
+                int end_column, Transform z_of) {
   const float before = summary.largest;
-  summary.raise_largest_to(fmaxf(before, largest_in(batch)));
-  const float shift = shift_for(summary.largest);
+  summary.raise_largest_to(fmaxf(before, largest_in(batch)), z_of);
+  const float shift = summary.shift(z_of);
   int largest_at = 0;
 #pragma unroll
   for (int i = kCount - 1; i >= 0; --i) {  // backwards, so that the first of equals wins
     const int offset = i * kThreads * kSize;
     const auto x = batch[i].unpack();
     float exp_sum = -0.0f, logit_sum = -0.0f;  // adding to -0 compiles to nothing
+    float distance_sum = 0.0f;
 #pragma unroll
     for (int j = kSize - 1; j >= 0; --j) {
-      exp_sum += shifted_exp(x.at[j], shift);
-      logit_sum += x.at[j];
+      const float z = z_of(x.at[j]), exp = shifted_exp(z, shift);
+      exp_sum += exp;
+      logit_sum += z;
+      distance_sum = fmaf(exp, distance_from(z, shift), distance_sum);
       if (x.at[j] == summary.largest) largest_at = offset + j;
     }
     const bool is_new = column + offset < end_column;
     summary.exp_sum += is_new ? exp_sum : 0.0f;
     if constexpr (kSmoothing) summary.logit_sum += is_new ? logit_sum : 0.0f;
+    if constexpr (kEntropy) summary.distance_sum += is_new ? distance_sum : 0.0f;
   }
   if (kArgmax && summary.largest > before) summary.argmax = column + largest_at;
 }
 
-DEVICE void add_column(Summary& summary, const Logit* row, int column) {
+DEVICE void add_column(Summary& summary, const Logit* row, int column, Transform z_of) {
   const PackedVector<Logit, 1> single[] = {load_vector<1>(row + column)};
-  add(summary, single, column, column + 1);
+  add(summary, single, column, column + 1, z_of);
 }
 
 template <int kLanes>
-DEVICE Summary merged_over_lanes(Summary summary) {
+DEVICE Summary merged_over_lanes(Summary summary, Transform z_of) {
   float largest = summary.largest;
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
@@ -66,9 +70,10 @@ DEVICE Summary merged_over_lanes(Summary summary) {
     const int candidate = summary.largest == largest ? summary.argmax : kNoColumn;
     summary.argmax = __reduce_min_sync(kAllLanes, candidate);
   }
-  summary.raise_largest_to(largest);
+  summary.raise_largest_to(largest, z_of);
   summary.exp_sum = warp_sum<kLanes>(summary.exp_sum);
   if constexpr (kSmoothing) summary.logit_sum = warp_sum<kLanes>(summary.logit_sum);
+  if constexpr (kEntropy) summary.distance_sum = warp_sum<kLanes>(summary.distance_sum);
   return summary;
 }
 
@@ -76,12 +81,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     cross_entropy_scan(const Logit* __restrict__ logits, RowLayout logit_layout,
                        const Label* __restrict__ labels, RowLayout label_layout, i64 ignore_index,
                        i64 rows, i64 first_class, i64 classes,  // those that these logits are of
-                       i64 parts, i64 first_part, float* summaries) {
+                       i64 parts, i64 first_part, float* summaries,
+                       Number<kLogitScaleOnDevice> logit_scale, Number<kSoftcapOnDevice> softcap) {
   launch_dependents();
   const u32 row = blockIdx.x / static_cast<u32>(parts), part = blockIdx.x % static_cast<u32>(parts);
   const Logit* x = logits + logit_layout.offset_of(row);
   const i64 label = labels[label_layout.offset_of(row)];
-  const RowPart own(x, label == ignore_index && !kArgmax ? 0 : classes, part);
+  const RowPart own(x, label == ignore_index && !kArgmax ? 0 : classes, part,
+                    part == (kEdgesLast ? parts - 1 : 0));
+  const Transform z_of(logit_scale, softcap);
 
   float label_logit = not_a_number();
   if (part == 0 && threadIdx.x == 0 && label >= first_class && label < first_class + classes) {
@@ -89,21 +97,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 
   Summary summary;
-  if (own.in_head) add_column(summary, x, threadIdx.x);
+  if (own.in_head) add_column(summary, x, threadIdx.x, z_of);
 #pragma unroll 1
   for (int vector = own.first + threadIdx.x; vector < own.end; vector += kBatch) {
     PackedVector<Logit, kVector> batch[kLoads];
     own.load_batch(x, vector, batch);
-    add(summary, batch, own.column_of(vector), own.column_of(own.end));
+    add(summary, batch, own.column_of(vector), own.column_of(own.end), z_of);
   }
-  if (own.in_tail) add_column(summary, x, own.tail + threadIdx.x);
+  if (own.in_tail) add_column(summary, x, own.tail + threadIdx.x, z_of);
 
-  __shared__ float of_warps[5 * kWarps];
-  summary = merged_over_lanes<kWarpSize>(summary);
+  __shared__ float of_warps[kSummaryFields * kWarps];
+  summary = merged_over_lanes<kWarpSize>(summary, z_of);
   if (threadIdx.x % kWarpSize == 0) summary.store(of_warps, 0, kWarps, threadIdx.x / kWarpSize);
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;
-  summary = merged_over_lanes<kWarps>(Summary::load(of_warps, 0, kWarps, threadIdx.x % kWarps));
+  summary =
+      merged_over_lanes<kWarps>(Summary::load(of_warps, 0, kWarps, threadIdx.x % kWarps), z_of);
   if (threadIdx.x != 0) return;
   summary.label_logit = label_logit;
   if (summary.argmax != kNoColumn) summary.argmax += first_class;

@@ -20,8 +20,11 @@ def at_least_one(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def approximately(INSTRUCTION: tl.constexpr, value: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r", [value], tl.float32, True, 1)
+
+
+@triton.jit
 def rsqrt(value: tl.tensor) -> tl.tensor:
     """As CUDA's `rsqrtf`. `tl.rsqrt` takes a subnormal number for zero, and gives infinity."""
-    return tl.inline_asm_elementwise(
-        "rsqrt.approx.f32 $0, $1;", "=r,r", [value], tl.float32, True, 1
-    )
+    return approximately("rsqrt.approx.f32 $0, $1;", value)

@@ -1,8 +1,9 @@
 """What the cross entropy's kernels share.
 
-A summary is all that the loss needs of some columns of a row: the largest logit, the sum of
-`shifted_exp`, the sum of the logits, the label's logit (NaN until it is found), and the first
-argmax. In memory, summaries are [parts, 5, rows].
+A summary is all that the loss needs of some columns of a row: the largest logit x, the sum of
+`shifted_exp` of z, the sum of z, the label's x (NaN until it is found), and the first argmax. For
+the entropy, the sum of each exp times its `distance_from` the shift follows. In memory, summaries
+are [parts, fields, rows].
 """
 
 import triton
@@ -32,10 +33,29 @@ def shifted_exp(x: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def distance_from(z: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """As the entropy weighs it. Its exp is 0 long before the floor, and 0 * -inf is NaN."""
+    return tl.maximum(z - shift, -200.0)
+
+
+@triton.jit
+def moved_sums(
+    exp_sum: tl.tensor, distance_sum: tl.tensor, largest_z: tl.tensor, shift: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sums of a summary whose largest z is this, for a shift that is no smaller."""
+    factor = shifted_exp(largest_z, shift)
+    return exp_sum * factor, (distance_sum + exp_sum * distance_from(largest_z, shift)) * factor
+
+
+@triton.jit
 def store_summary(
-    at: tl.tensor, rows: tl.tensor, summary: tl.tuple, mask: "tl.tensor | None"
+    at: tl.tensor,
+    rows: tl.tensor,
+    summary: tl.tuple,
+    mask: "tl.tensor | None",
+    config: tl.constexpr,
 ) -> None:
-    for field in tl.static_range(5):
+    for field in tl.static_range(5 + config.entropy):
         tl.store(at + field * rows, summary[field].to(tl.float32, bitcast=True), mask)
 
 
@@ -47,7 +67,7 @@ def row_part(
 
         | head | vectors of part 0 | vectors of part 1 | ... | tail |
 
-    where the vectors are aligned. The head and the tail are shorter than one, and go to part 0.
+    where the vectors are aligned. The head and the tail are shorter than one, and go to one part.
     Returns the columns where the vectors begin and end, and this block's first vector and end.
     """
     ITEM: tl.constexpr = row.dtype.element_ty.primitive_bitwidth // 8

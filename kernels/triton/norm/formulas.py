@@ -4,10 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-
-@triton.jit
-def _approximately(INSTRUCTION: tl.constexpr, value: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r", [value], tl.float32, True, 1)
+from ..common.numbers import approximately
 
 
 @triton.jit
@@ -19,8 +16,8 @@ def activation_of(gate: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, tl.
     if config.precise_gate:
         decay = libdevice.exp(-tl.abs(gate))
     else:
-        decay = _approximately("ex2.approx.ftz.f32 $0, $1;", tl.abs(gate) * -1.44269504)
-    larger = _approximately("rcp.approx.ftz.f32 $0, $1;", 1.0 + decay)
+        decay = approximately("ex2.approx.ftz.f32 $0, $1;", tl.abs(gate) * -1.44269504)
+    larger = approximately("rcp.approx.ftz.f32 $0, $1;", 1.0 + decay)
     if config.precise_gate:
         larger = tl.fma(larger, tl.fma(-1.0 - decay, larger, 1.0), larger)
     lesser = decay * larger

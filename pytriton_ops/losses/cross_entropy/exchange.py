@@ -9,7 +9,8 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from pytriton_ops.losses.cross_entropy.problem import ForwardProblem, LinearForwardProblem
+from pytriton_ops.losses.cross_entropy.linear_problem import LinearForwardProblem
+from pytriton_ops.losses.cross_entropy.problem import ForwardProblem
 from pytriton_ops.runtime import groups, torch_private
 
 _seen_to_fit: set[tuple[str, int, int]] = set()

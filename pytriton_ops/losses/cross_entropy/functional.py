@@ -6,15 +6,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pytriton_ops.losses.cross_entropy import autograd
-from pytriton_ops.losses.cross_entropy.problem import Merging, Options
+from pytriton_ops.losses.cross_entropy import operators, skipping
+from pytriton_ops.losses.cross_entropy.arguments import (
+    as_asked,
+    check_dimensions,
+    numbers_of,
+    options_of,
+)
+from pytriton_ops.losses.cross_entropy.autograd import LinearCrossEntropy
+from pytriton_ops.losses.cross_entropy.problem import Merging
 from pytriton_ops.losses.indices import check_indices
 from pytriton_ops.runtime import watchers
 from pytriton_ops.runtime.autocast import is_autocast_on
 from pytriton_ops.runtime.backends import Backend
-from pytriton_ops.runtime.checks import check_integer, check_is_local, refuse_type
+from pytriton_ops.runtime.checks import check_dtype, check_flag, check_integer, refuse_type
 from pytriton_ops.runtime.dtensors import has_dtensor
-from pytriton_ops.runtime.floats import Float, checked_float
 from pytriton_ops.runtime.gradient_sink import (
     GradientSink,
     Into,
@@ -22,7 +28,9 @@ from pytriton_ops.runtime.gradient_sink import (
     pinned_buffer_of,
     refuse_into,
 )
-from pytriton_ops.runtime.groups import check_group, name_of
+from pytriton_ops.runtime.groups import name_of
+
+_LEAST_DEFAULT_BUDGET = 32 * 2**20
 
 
 def cross_entropy(
@@ -32,18 +40,22 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_coeff: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     group: "dist.ProcessGroup | None" = None,
     vocab_start: int | None = None,
     vocab_size: int | None = None,
     return_argmax: bool = False,
+    return_entropy: bool = False,
     allow_unknown_labels: bool = False,
     check: bool = False,
     backend: Backend | None = None,
 ) -> Any:
     """Each token's loss, in float32 (float64 for float64 logits), shaped like `labels`.
 
-        loss = logsumexp(x) - (1 - label_smoothing) * x[label] - label_smoothing * mean(x)
-               + z_coeff * logsumexp(x)^2
+        z    = logits * logit_scale, and then softcap * tanh(z / softcap)
+        loss = logsumexp(z) - (1 - label_smoothing) * z[label] - label_smoothing * mean(z)
+               + z_coeff * logsumexp(z)^2
 
     Each pass reads the logits once, and neither overwrites them. A label out of range makes that
     token's loss and gradient NaN.
@@ -55,6 +67,8 @@ def cross_entropy(
         ignore_index: A token with this label has a loss and a gradient of exactly zero.
         label_smoothing: From 0 to 1, as in `torch.nn.functional.cross_entropy`.
         z_coeff: The z loss's coefficient.
+        logit_scale: Positive. For a temperature, pass its inverse.
+        softcap: Positive, or None for no cap.
         group: The ranks that each hold a slice of the vocabulary. All get the same losses.
         vocab_start: The first class of this rank's slice; by default its rank times its width.
             Slices of unequal widths need this and `vocab_size`. Every rank raises an error
@@ -63,12 +77,14 @@ def cross_entropy(
             out of the loss, and their gradient is zero.
         return_argmax: Return (losses, argmax), with each token's first most likely class. That is
             -1 where the logits hold NaN or +inf, or are all -inf.
+        return_entropy: Also return, last, the differentiable entropy of each token's softmax(z).
+            That of an ignored token is 0.
         allow_unknown_labels: As in Megatron-Core, a label out of range gets the loss of the most
             likely class, and the softmax as its gradient.
         check: Synchronise, and raise IndexError for a label out of range.
         backend: "cuda", "triton" or "torch"; by default the best that can run.
     """
-    _check_dimensions("logits", logits, "(..., classes)", 1)
+    check_dimensions("logits", logits, "(..., classes)", 1)
     if has_dtensor(logits):
         from pytriton_ops.losses.cross_entropy import sharded
 
@@ -79,21 +95,26 @@ def cross_entropy(
             ignore_index=ignore_index,
             label_smoothing=label_smoothing,
             z_coeff=z_coeff,
+            logit_scale=logit_scale,
+            softcap=softcap,
             group=group,
             vocab_start=vocab_start,
             vocab_size=vocab_size,
             return_argmax=return_argmax,
+            return_entropy=return_entropy,
             allow_unknown_labels=allow_unknown_labels,
             check=check,
             backend=backend,
         )
-    options = _options(logits.shape[-1], group, ignore_index, vocab_start, vocab_size, backend)
+    options = options_of(
+        logits.shape[-1], group, ignore_index, vocab_start, vocab_size, backend, return_entropy
+    )
+    numbers = numbers_of(label_smoothing, z_coeff, logit_scale, softcap, logits)
     if check:
         check_indices(labels, options.vocab_size, name="labels", ignore_index=ignore_index)
-    numbers = _coefficients(label_smoothing, z_coeff, logits)
-    merging = Merging(name_of(group), allow_unknown_labels)
-    losses, _, argmax = autograd.forward(logits, labels, *numbers, options, return_argmax, merging)
-    return (losses, argmax) if return_argmax else losses
+    settings = *numbers, options, return_argmax, Merging(name_of(group), allow_unknown_labels)
+    losses, _, argmax, entropy = operators.forward(logits, labels, *settings)
+    return as_asked((losses, argmax, entropy), return_argmax, return_entropy)
 
 
 def linear_cross_entropy(
@@ -101,22 +122,29 @@ def linear_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     *,
+    bias: Tensor | None = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_coeff: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     group: "dist.ProcessGroup | None" = None,
     vocab_start: int | None = None,
     vocab_size: int | None = None,
     return_argmax: bool = False,
+    return_entropy: bool = False,
     allow_unknown_labels: bool = False,
+    logits_dtype: torch.dtype | None = None,
+    skip_ignored: bool = False,
+    max_kept_bytes: int | None = None,
     weight_grad_into: Tensor | GradientSink | None = None,
     check: bool = False,
     backend: Backend | None = None,
 ) -> Any:
-    """`cross_entropy(linear(hidden, weight), labels, ...)`, with logits that are never whole.
+    """`cross_entropy(linear(hidden, weight, bias), labels, ...)`, within a budget of memory.
 
-    It holds one slice of the vocabulary at a time, and the backward computes each slice again. So
-    it saves most of the logits' memory, and costs four matrix products where that takes three.
+    It keeps as many logits as the budget allows, and the backward makes the others again, a slice
+    of the vocabulary at a time. If all fit, it takes three matrix products, and at worst four.
 
     With a group, the gradient of `hidden` is this rank's share, as for any column-parallel layer.
     The caller sums it over the group. DTensors keep track of that themselves. With a DTensor for
@@ -125,14 +153,20 @@ def linear_cross_entropy(
     Args:
         hidden: [..., features]. With a group it is the same on each rank.
         weight: [classes, features], in the dtype of `hidden`, unless autocast casts both.
+        bias: [classes], in that dtype too.
+        logits_dtype: `torch.float32` leaves the logits of 16-bit inputs unrounded.
+        skip_ignored: Leave ignored tokens out of the products, and give them an argmax of -1. It
+            waits for the device once, so it skips nothing in a compiled or captured graph.
+        max_kept_bytes: The budget; by default 4 bytes for each element of this rank's weight, and
+            at least 32 MiB. Nothing is kept unless a gradient is wanted.
         weight_grad_into: A contiguous float32 tensor of the weight's shape, such as a `main_grad`.
             The backward adds the weight's gradient to it, unrounded, and leaves `weight.grad` be.
 
     The other arguments are those of `cross_entropy`.
     """
-    _check_dimensions("hidden", hidden, "(..., features)", 1)
-    _check_dimensions("weight", weight, "(classes, features)", 2, 2)
-    if has_dtensor(hidden, weight):
+    check_dimensions("hidden", hidden, "(..., features)", 1)
+    check_dimensions("weight", weight, "(classes, features)", 2, 2)
+    if has_dtensor(hidden, weight, bias):
         from pytriton_ops.losses.cross_entropy import sharded
 
         return sharded.through_layer(
@@ -140,75 +174,67 @@ def linear_cross_entropy(
             hidden,
             weight,
             labels,
+            bias=bias,
+            logits_dtype=logits_dtype,
+            skip_ignored=skip_ignored,
+            max_kept_bytes=max_kept_bytes,
             weight_grad_into=weight_grad_into,
             ignore_index=ignore_index,
             label_smoothing=label_smoothing,
             z_coeff=z_coeff,
+            logit_scale=logit_scale,
+            softcap=softcap,
             group=group,
             vocab_start=vocab_start,
             vocab_size=vocab_size,
             return_argmax=return_argmax,
+            return_entropy=return_entropy,
             allow_unknown_labels=allow_unknown_labels,
             check=check,
             backend=backend,
         )
-    options = _options(weight.shape[0], group, ignore_index, vocab_start, vocab_size, backend)
+    options = options_of(
+        weight.shape[0], group, ignore_index, vocab_start, vocab_size, backend, return_entropy
+    )
+    numbers = numbers_of(label_smoothing, z_coeff, logit_scale, softcap, hidden)
+    check_flag("skip_ignored", skip_ignored)
+    if bias is not None:
+        check_dimensions("bias", bias, "(classes,)", 1, 1)
+    budget = _budget(max_kept_bytes, hidden, weight, bias)
+    into = _checked_destination(weight_grad_into, weight)
     if check:
         check_indices(labels, options.vocab_size, name="labels", ignore_index=ignore_index)
-    into = _checked_destination(weight_grad_into, weight)
-    hidden, weight = _as_autocast_would(hidden), _as_autocast_would(weight)
-    numbers = _coefficients(label_smoothing, z_coeff, hidden)
-    is_sink = isinstance(into, GradientSink)
-    run = autograd.LinearCrossEntropy.apply if is_sink else autograd.linear_forward
+    # The products cast the weight as they go, so that no copy of it is kept.
+    if not _is_autocast(weight) and hidden.is_floating_point():
+        check_dtype("weight has dtype", weight.dtype, [_as_autocast_would(hidden).dtype])
+    hidden, bias = _as_autocast_would(hidden), bias if bias is None else _as_autocast_would(bias)
+
     merging = Merging(name_of(group), allow_unknown_labels)
-    losses, _, argmax = run(hidden, weight, into, labels, *numbers, options, return_argmax, merging)
-    return (losses, argmax) if return_argmax else losses
+    settings = *numbers, options, logits_dtype, return_argmax, merging, budget
+    run = LinearCrossEntropy.apply if isinstance(into, GradientSink) else operators.linear_forward
+
+    def of_tokens(hidden: Tensor, labels: Tensor) -> Any:
+        losses, _, argmax, entropy, _ = run(hidden, weight, bias, into, labels, *settings)
+        return losses, argmax if return_argmax else None, entropy if return_entropy else None
+
+    if not skip_ignored:
+        return as_asked(of_tokens(hidden, labels), return_argmax, return_entropy)
+    if skipping.may_wait_for(labels):
+        operators.linear_forward.check((hidden, weight, bias, None, labels, *settings))
+    results = skipping.without_ignored(of_tokens, hidden, labels, ignore_index)
+    return as_asked(results, return_argmax, return_entropy)
 
 
-def _check_dimensions(name: str, tensor: Tensor, form: str, least: int, most: int = 64) -> None:
-    if not has_dtensor(tensor):
-        check_is_local(name, tensor)
-    if not least <= tensor.dim() <= most:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {form}")
-
-
-def _options(
-    width: int,
-    group: "dist.ProcessGroup | None",
-    ignore_index: int,
-    vocab_start: int | None,
-    vocab_size: int | None,
-    backend: Backend | None,
-) -> Options:
-    check_group("group", group)
-    check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
-    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-    if ranks > 1 and watchers.unsupported_transform():
-        raise RuntimeError(
-            "group is given under a torch.func transform or forward-mode AD, which cannot follow "
-            "its collective; expected group=None"
-        )
-    if ranks > 1:  # the collective checks the widths, so that no rank is left waiting in it
-        if vocab_start is not None and vocab_size is None:
-            raise ValueError("vocab_start is given but vocab_size is None; expected both")
-        start = rank * width if vocab_start is None else vocab_start
-        size = max(ranks * width, 1) if vocab_size is None else vocab_size
-        return Options(ignore_index, start, size, backend)
-    if vocab_start not in (None, 0):
-        raise ValueError(f"vocab_start is {vocab_start}; expected 0, since there is no other rank")
-    if width == 0:
-        raise ValueError("the vocabulary has 0 classes; expected at least 1")
-    if vocab_size is None:
-        vocab_size = width
-    check_integer("vocab_size", vocab_size, 1, width)
-    return Options(ignore_index, 0, vocab_size, backend)
-
-
-def _coefficients(smoothing: float, z_coeff: float, like: Tensor) -> tuple[Float, Float]:
-    return (
-        checked_float("label_smoothing", smoothing, like, 0, 1),
-        checked_float("z_coeff", z_coeff, like),
-    )
+def _budget(given: int | None, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> int:
+    if given is not None:
+        check_integer("max_kept_bytes", given, 0, 2**63 - 1)
+    is_trained = any(each is not None and each.requires_grad for each in (hidden, weight, bias))
+    if not (is_trained and torch.is_grad_enabled()) or watchers.unsupported_transform():
+        return 0
+    if torch.jit.is_tracing():  # whose check traces again without gradients
+        return 0
+    usual: Any = torch.sym_max(4 * weight.numel(), _LEAST_DEFAULT_BUDGET)
+    return usual if given is None else given
 
 
 def _checked_destination(into: Into, weight: Tensor) -> Into:
@@ -221,8 +247,11 @@ def _checked_destination(into: Into, weight: Tensor) -> Into:
     return pinned_buffer_of(into, weight) if isinstance(into, Tensor) else into
 
 
-def _as_autocast_would(tensor: Tensor) -> Tensor:
-    if not is_autocast_on(tensor.device):
-        return tensor
+def _is_autocast(tensor: Tensor) -> bool:
     is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_eligible else tensor
+    return is_eligible and is_autocast_on(tensor.device)
+
+
+def _as_autocast_would(tensor: Tensor) -> Tensor:
+    is_cast = _is_autocast(tensor)
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_cast else tensor

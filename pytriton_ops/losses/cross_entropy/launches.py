@@ -5,16 +5,19 @@ or on the GPU, and a few hundred rows of a large vocabulary already fill every S
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pytriton_ops.losses import tiling
 from pytriton_ops.losses.cross_entropy.exchange import Exchange
+from pytriton_ops.losses.cross_entropy.linear_problem import (
+    LinearBackwardProblem,
+    LinearForwardProblem,
+)
 from pytriton_ops.losses.cross_entropy.problem import (
     BackwardProblem,
     CrossEntropyProblem,
     ForwardProblem,
-    LinearBackwardProblem,
-    LinearForwardProblem,
 )
 from pytriton_ops.runtime.kernel import Constant
 from pytriton_ops.runtime.plan import Kernel, Plan
@@ -23,10 +26,12 @@ from pytriton_ops.runtime.rows import MAX_LEVELS, RowLayout
 
 _LOADS = 4  # that a thread has in flight: 64 bytes, of the widest
 _THREADS_PER_SM = 1280  # so 80 KiB are in flight per SM, and a thread may use 48 registers
+_THREADS_PER_SM_WITH_MORE_ARITHMETIC = 1024  # a cap or the entropy needs 64 registers
 _PART_BYTES = 2**16  # four rounds of loads, against which a block's reduction costs little
 _SHORT_ROW_BYTES, _SHORT_ROW_THREADS = 2**13, 64  # more threads would have nothing to load
 _FINISH_THREADS = 64  # one for each row, in small blocks that spread over the SMs
-_SUMMARY_FIELDS = 5
+_RESULTS = "losses", "statistics", "argmax", "entropy"
+_SUMMARY_FIELDS = 5  # and one more for the entropy
 
 
 class Rows(NamedTuple):
@@ -64,18 +69,27 @@ class Scans:
         self._parts_done = 0
         parts = sum(_parts(problem, each.stop - each.start) for each in slices)
         # With a group, a summary is followed by room for the exchange's mark.
-        self._part_size = _SUMMARY_FIELDS * problem.rows
+        self._part_size = (_SUMMARY_FIELDS + bool(problem.options.return_entropy)) * problem.rows
         self._summaries = plan.floats(parts * self._part_size + bool(problem.merging.group_name))
 
-    def add(self, logits: TensorInfo, classes: slice) -> None:
-        """`logits` holds these of this rank's classes, from its first column on."""
+    def add(self, logits: TensorInfo, classes: slice, slice_width: int | None = None) -> None:
+        """`logits` holds these of this rank's classes, from its first column on.
+
+        Several slices of `slice_width` get the summaries that they would get one by one. So the
+        losses' bits do not depend on how many logits are kept.
+        """
         problem, plan = self._problem, self._plan
         rows, count = Rows.of(plan, logits, 1), classes.stop - classes.start
-        parts = _parts(problem, count)
+        vector, parts = WIDEST_ACCESS // problem.dtype.itemsize, _parts(problem, count)
         flags = {"smoothing": problem.smooths, "argmax": problem.return_argmax}
-        vector = WIDEST_ACCESS // problem.dtype.itemsize
+        flags |= _arithmetic(problem, problem.options.return_entropy)
+        kernel = _row_kernel("scan", problem, plan, slice_width or logits.shape[-1], vector, flags)
+        division: dict[str, Constant] = {"edges_last": False}
+        if slice_width and count > slice_width:
+            parts = tiling.blocks_for(count, slice_width)
+            division = {"edges_last": True, "part_vectors": slice_width // vector}
         plan.launch(
-            _row_kernel("scan", problem, plan, logits.shape[-1], vector, **flags),
+            kernel._replace(constants={**kernel.constants, **division}),
             (problem.rows * parts,),
             logits=rows.tensor,
             logit_layout=rows.layout,
@@ -85,12 +99,14 @@ class Scans:
             parts=parts,
             first_part=self._parts_done,
             summaries=self._summaries,
+            logit_scale=problem.logit_scale,
+            softcap=problem.softcap,
         )
         self._parts_done += parts
 
-    def finish(self, losses: TensorInfo, statistics: TensorInfo, argmax: TensorInfo | None) -> None:
+    def finish(self, of_tokens: Sequence[TensorInfo | None]) -> None:
         plan, own = self._plan, self._summaries
-        results = {"losses": losses, "statistics": statistics, "argmax": argmax}
+        results = dict(zip(_RESULTS, of_tokens, strict=True))
         if not self._problem.merging.group_name:
             return self._merge(own, self._parts_done, self._part_size, **results)
         if self._parts_done > 1:
@@ -104,8 +120,11 @@ class Scans:
         self, summaries: TensorInfo, parts: int | Integer, stride: int, **results: TensorInfo | None
     ) -> None:
         problem = self._problem
+        flags = _arithmetic(problem, problem.options.return_entropy)
         self._plan.launch(
-            tiling.kernel("cross_entropy_finish", _FINISH_THREADS, label=problem.labels.dtype),
+            tiling.kernel(
+                "cross_entropy_finish", _FINISH_THREADS, label=problem.labels.dtype, **flags
+            ),
             (tiling.blocks_for(problem.rows, _FINISH_THREADS),),
             dependent=summaries is self._summaries,
             summaries=summaries,
@@ -114,7 +133,7 @@ class Scans:
             allow_unknown_labels=int(problem.merging.allow_unknown_labels),
             **_tokens(problem, self._labels),
             **_coefficients(problem),
-            **dict.fromkeys(["merged", "losses", "statistics", "argmax"]) | results,
+            **dict.fromkeys(["merged", *_RESULTS]) | results,
         )
 
 
@@ -124,7 +143,10 @@ class Gradients:
     def __init__(self, problem: BackwardProblem | LinearBackwardProblem, plan: Plan) -> None:
         self._problem, self._plan = problem, plan
         loss_grad = Rows.of(plan, problem.loss_grad)
+        entropy_grad = problem.entropy_grad and Rows.of(plan, problem.entropy_grad)
         self._shared = {
+            "entropy_grad": entropy_grad and entropy_grad.tensor,
+            "entropy_grad_layout": (entropy_grad or loss_grad).layout,
             "loss_grad": loss_grad.tensor,
             "loss_grad_layout": loss_grad.layout,
             "statistics": plan.dense(problem.statistics),
@@ -136,8 +158,11 @@ class Gradients:
         """Fills `width` columns of the contiguous `grad`: with zeros, after those of `classes`."""
         problem, rows, stride = self._problem, Rows.of(self._plan, logits, 1), grad.shape[-1]
         parts = _parts(problem, width)
+        vector = rows.vector_shared_with(stride)
+        flags = _arithmetic(problem, problem.entropy_grad is not None)
+        kernel = _row_kernel("backward", problem, self._plan, stride, vector, flags)
         self._plan.launch(
-            _row_kernel("backward", problem, self._plan, stride, rows.vector_shared_with(stride)),
+            kernel._replace(constants={**kernel.constants, "grad": grad.dtype}),
             (problem.rows * parts,),
             logits=rows.tensor,
             logit_layout=rows.layout,
@@ -155,13 +180,18 @@ def _parts(problem: CrossEntropyProblem, columns: int) -> int:
     return tiling.blocks_for(columns * problem.dtype.itemsize, _PART_BYTES)
 
 
+def _arithmetic(problem: CrossEntropyProblem, entropy: bool) -> dict[str, bool]:
+    scales, caps = not problem.logit_scale.is_zero, not problem.softcap.is_zero
+    return {"scales": scales, "caps": caps, "entropy": bool(entropy)}
+
+
 def _row_kernel(
     name: str,
     problem: CrossEntropyProblem,
     plan: Plan,
     columns: int,
     vector: int,
-    **flags: Constant,
+    flags: dict[str, bool],
 ) -> Kernel:
     itemsize = problem.dtype.itemsize
     threads = _SHORT_ROW_THREADS if columns * itemsize <= _SHORT_ROW_BYTES else tiling.THREADS
@@ -169,7 +199,11 @@ def _row_kernel(
     # spill there on other architectures, with an option on, or with narrow accesses.
     is_wide = vector * itemsize == WIDEST_ACCESS
     fits_64 = plan.device.arch in (90, 100) and is_wide and not any(flags.values())
+    has_more = flags["caps"] or flags["entropy"]
     registers = 64 if fits_64 and threads == tiling.THREADS else 80
+    if has_more and (flags.get("smoothing") or flags.get("argmax") or not is_wide):
+        registers = 128
+    resident = _THREADS_PER_SM_WITH_MORE_ARITHMETIC if has_more else _THREADS_PER_SM
     return tiling.kernel(
         f"cross_entropy_{name}",
         threads,
@@ -178,7 +212,7 @@ def _row_kernel(
         vector=vector,
         loads=_LOADS if is_wide else 2 * _LOADS,
         part_vectors=_PART_BYTES // itemsize // vector,
-        blocks_per_sm=min(_THREADS_PER_SM // threads, 16),  # sm_86 holds no more
+        blocks_per_sm=min(resident // threads, 16),  # sm_86 holds no more
         **flags,
     )._replace(max_registers=registers)
 
@@ -197,4 +231,6 @@ def _coefficients(problem: CrossEntropyProblem) -> dict[str, Any]:
         "vocab_size": problem.options.vocab_size,
         "label_smoothing": problem.label_smoothing,
         "z_coeff": problem.z_coeff,
+        "logit_scale": problem.logit_scale,
+        "softcap": problem.softcap,
     }

@@ -46,7 +46,7 @@ def through_layer(
     the same, which a plain tensor does not say.
     """
     if not isinstance(weight, DTensor):
-        raise TypeError("weight is a plain tensor; expected a DTensor, as hidden is")
+        raise TypeError("weight is a plain tensor; expected a DTensor, as another argument is")
     mesh = weight.device_mesh
     shared = _axes_in(mesh, hidden) if isinstance(hidden, DTensor) else []
     tokens = _token_placements(hidden) if shared else []
@@ -68,6 +68,11 @@ def through_layer(
             "expected None"
         )
 
+    if (bias := options["bias"]) is not None:
+        check_same_mesh(weight=weight, bias=bias)
+        if bias.shape != weight.shape[:1]:  # on every rank, whatever its shard
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({len(weight)},)")
+        options = {**options, "bias": to_local(placed(bias, weight_at), weight_grad_at)}
     if not shared:
         return loss(hidden, to_local(placed(weight, weight_at), weight_grad_at), labels, **options)
     labels = _own_labels(labels, hidden_at, hidden=hidden)

@@ -4,218 +4,329 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pytriton_ops.losses.cross_entropy.exchange import Exchange
+from pytriton_ops.losses.cross_entropy.linear_problem import (
+    LinearBackwardProblem,
+    LinearForwardProblem,
+    LinearProblem,
+)
 from pytriton_ops.losses.cross_entropy.problem import (
     BackwardProblem,
     CrossEntropyProblem,
     ForwardProblem,
-    LinearBackwardProblem,
-    LinearForwardProblem,
-    LinearProblem,
 )
 from pytriton_ops.runtime.floats import Float
 from pytriton_ops.runtime.groups import rank_in
 from pytriton_ops.runtime.problem import arithmetic_dtype
 
-Forward = tuple[Tensor, Tensor, Tensor | None]
+Results = tuple[Tensor | None, ...]
 Slices = Iterable[tuple[slice, Tensor]]  # some of this rank's classes, and their logits
 
 
-def forward(problem: ForwardProblem, logits: Tensor, labels: Tensor, **numbers: Float) -> Forward:
+class _Formula(NamedTuple):
+    """The problem with its numbers. z is a logit x as the loss sees it."""
+
+    problem: CrossEntropyProblem
+    label_smoothing: Float
+    z_coeff: Float
+    logit_scale: Float
+    softcap: Float
+
+    def z_of(self, x: Tensor) -> Tensor:
+        z = self._scaled(x)
+        return z if self.problem.softcap.is_zero else (z / self.softcap).tanh() * self.softcap
+
+    def to_gradient_of(self, x: Tensor, z_grad: Tensor) -> Tensor:
+        if not self.problem.softcap.is_zero:  # 1 - tanh² would cancel
+            twice = 2 * self._scaled(x) / self.softcap
+            z_grad = z_grad * (4 * twice.sigmoid() * (-twice).sigmoid())
+        return self._scaled(z_grad)
+
+    def shift_for(self, largest: Tensor) -> Tensor:
+        """It is never -inf, so that -inf logits give 0 and not NaN."""
+        return self.z_of(largest.detach()).clamp(min=torch.finfo(largest.dtype).min)
+
+    def _scaled(self, values: Tensor) -> Tensor:
+        return values if self.problem.logit_scale.is_zero else values * self.logit_scale
+
+
+def forward(problem: ForwardProblem, logits: Tensor, labels: Tensor, **numbers: Float) -> Results:
     classes = slice(0, problem.classes)
-    return _losses(problem, [(classes, logits[..., classes])], labels, **numbers)
+    formula = _Formula(problem, **numbers)
+    return _losses(problem, formula, [(classes, logits[..., classes])], labels)
 
 
 def linear_forward(
     problem: LinearForwardProblem,
     hidden: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     weight_grad_into: Tensor | None,
     labels: Tensor,
     **numbers: Float,
-) -> Forward:
-    return _losses(problem, _projected(problem, hidden, weight), labels, **numbers)
+) -> Results:
+    spec = problem.results()[-1]
+    kept = None if spec is None else hidden.new_zeros(spec.shape, dtype=spec.dtype)
+
+    def slices() -> Iterator[tuple[slice, Tensor]]:
+        for classes in problem.slices:
+            logits = _project(problem, classes, hidden, weight, bias)
+            if kept is not None:
+                room = kept[:, classes]
+                room.copy_(_as_matrix(problem, logits.detach())[:, : room.shape[1]])
+            yield classes, logits
+
+    return *_losses(problem, _Formula(problem, **numbers), slices(), labels), kept
 
 
 def backward(
     problem: BackwardProblem,
     loss_grad: Tensor,
+    entropy_grad: Tensor | None,
     statistics: Tensor,
     logits: Tensor,
     labels: Tensor,
     **numbers: Float,
-) -> tuple[Tensor]:
-    classes = slice(0, problem.classes)
-    rows = _RowGradients.of(problem, loss_grad, statistics, labels, **numbers)
-    if _is_differentiated(loss_grad, logits):
+) -> Results:
+    classes, formula = slice(0, problem.classes), _Formula(problem, **numbers)
+    rows = _RowGradients.of(formula, loss_grad, entropy_grad, statistics, labels)
+    if _is_differentiated(loss_grad, entropy_grad, logits):
         rows = rows.following([(classes, logits[..., classes])])
-    grad = rows.of_logits(classes, logits[..., classes])
-    return (torch.nn.functional.pad(grad, (0, problem.width - problem.classes)).contiguous(),)
+    grad = rows.of_logits(classes, logits[..., classes]).to(logits.dtype)
+    return (F.pad(grad, (0, problem.width - problem.classes)).contiguous(),)
 
 
 def linear_backward(
     problem: LinearBackwardProblem,
     loss_grad: Tensor,
+    entropy_grad: Tensor | None,
     statistics: Tensor,
+    kept: Tensor | None,
     hidden: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     weight_grad_into: Tensor | None,
     labels: Tensor,
     **numbers: Float,
-) -> tuple[Tensor | None, Tensor | None]:
-    rows = _RowGradients.of(problem, loss_grad, statistics, labels, **numbers)
+) -> Results:
+    formula = _Formula(problem, **numbers)
+    rows = _RowGradients.of(formula, loss_grad, entropy_grad, statistics, labels)
     hidden = hidden.masked_fill(rows.is_zero, 0)  # or its NaN would reach the weight's gradient
-    if _is_differentiated(loss_grad, hidden, weight):
-        rows = rows.following(_projected(problem, hidden, weight))
+    is_differentiated = _is_differentiated(loss_grad, entropy_grad, hidden, weight, bias)
 
-    wide = hidden.reshape(problem.rows, hidden.shape[-1]).to(loss_grad.dtype)
-    hidden_like, weight_like = problem.results()
-    total = loss_grad.new_zeros(wide.shape) if hidden_like else None
-    weight_grad = loss_grad.new_zeros(weight.shape, dtype=weight.dtype) if weight_like else None
-    for classes, logits in _projected(problem, hidden, weight):
-        grad = rows.of_logits(classes, logits).to(wide.dtype)
-        grad = grad.reshape(problem.rows, logits.shape[-1])
+    def slices() -> Iterator[tuple[slice, Tensor]]:
+        count = 0 if is_differentiated or problem.kept_is_spent else problem.kept_classes
+        for classes in problem.slices_of(0, count):
+            assert kept is not None
+            yield classes, kept[:, classes].reshape(*labels.shape, classes.stop - classes.start)
+        for classes in problem.slices_of(count, problem.classes):
+            yield classes, _project(problem, classes, hidden, weight, bias)
+
+    if is_differentiated:
+        rows = rows.following(slices())
+    wide = _as_matrix(problem, hidden).to(loss_grad.dtype)
+    hidden_spec, *of_classes = problem.results()
+    total = loss_grad.new_zeros(wide.shape) if hidden_spec else None
+    bias_grad, weight_grad = (
+        None if spec is None else loss_grad.new_zeros(spec.shape, dtype=spec.dtype)
+        for spec in of_classes
+    )
+    for classes, logits in slices():
+        grad = _as_matrix(problem, rows.of_logits(classes, logits)).to(hidden.dtype).to(wide.dtype)
         if total is not None:
-            total = total + grad @ weight[classes].to(wide.dtype)
+            total = total + grad @ weight[classes].to(hidden.dtype).to(wide.dtype)
+        if bias_grad is not None:
+            bias_grad[classes] = grad.sum(0)
         if weight_grad is not None:
             weight_grad[classes] = grad.T @ wide
         elif weight_grad_into is not None and problem.wants_weight:
             weight_grad_into[classes] += grad.T @ wide
-    return None if total is None else total.to(hidden.dtype).view(hidden.shape), weight_grad
+    hidden_grad = None if total is None else total.to(hidden.dtype).view(hidden.shape)
+    return hidden_grad, bias_grad, weight_grad
 
 
-def _is_differentiated(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+def _is_differentiated(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _projected(
-    problem: LinearProblem, hidden: Tensor, weight: Tensor
-) -> Iterator[tuple[slice, Tensor]]:
-    return ((classes, hidden @ weight[classes].T) for classes in problem.slices)
+def _as_matrix(problem: LinearProblem, by_token: Tensor) -> Tensor:
+    return by_token.reshape(problem.rows, by_token.shape[-1])
+
+
+def _project(
+    problem: LinearProblem, classes: slice, hidden: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    rows, dtype = weight[classes].to(hidden.dtype), problem.dtype
+    if bias is None:
+        return hidden.to(dtype) @ rows.to(dtype).T
+    logits = bias[classes].to(dtype).addmm(_as_matrix(problem, hidden).to(dtype), rows.to(dtype).T)
+    return logits.view(*hidden.shape[:-1], len(rows))
 
 
 def _losses(
     problem: ForwardProblem | LinearForwardProblem,
+    formula: _Formula,
     slices: Slices,
     labels: Tensor,
-    label_smoothing: Float,
-    z_coeff: Float,
-) -> Forward:
-    whole = _merged(torch.stack([_summary(problem, *each, labels) for each in slices]))
+) -> Results:
+    summaries = [_summary(problem, formula, *each, labels) for each in slices]
+    whole = _merged(formula, torch.stack(summaries))
     if name := problem.merging.group_name:
-        message = torch.nn.functional.pad(whole.detach().flatten(), (0, 1))
+        message = F.pad(whole.detach().flatten(), (0, 1))
         of_ranks = [each[:-1].view(whole.shape) for each in Exchange(problem)(message)]
         of_ranks[rank_in(name)] = whole  # the others' derivatives are theirs to take
-        whole = _merged(torch.stack(of_ranks))
+        whole = _merged(formula, torch.stack(of_ranks))
 
-    dtype = arithmetic_dtype(problem.dtype)
-    largest, exp_sum, logit_sum, label_logit = whole[:4].to(dtype)
-    shift, log_sum = _shift_for(largest), exp_sum.log()
+    dtype, smoothing = arithmetic_dtype(problem.dtype), formula.label_smoothing
+    exp_sum, logit_sum, label_z = whole[1:4].to(dtype)
+    shift, log_sum = formula.shift_for(whole[0].to(dtype)), exp_sum.log()
     is_ignored = labels == problem.options.ignore_index
     is_class = (labels >= 0) & (labels.long() < problem.options.vocab_size)
     if problem.merging.allow_unknown_labels:
-        label_logit, is_class = label_logit.where(is_class, shift), torch.ones_like(is_class)
-    losses = (shift - label_logit) + log_sum
+        label_z, is_class = label_z.where(is_class, shift), torch.ones_like(is_class)
+    losses = (shift - label_z) + log_sum
     if problem.smooths:
         uniform = (shift - logit_sum / problem.options.vocab_size) + log_sum
-        smoothed = (1 - label_smoothing) * losses + label_smoothing * uniform
-        if isinstance(label_smoothing, Tensor):  # which may be 0, and meet a logit of -inf
-            smoothed = smoothed.where(label_smoothing != 0, losses)
+        smoothed = (1 - smoothing) * losses + smoothing * uniform
+        if isinstance(smoothing, Tensor):  # which may be 0, and meet a logit of -inf
+            smoothed = smoothed.where(smoothing != 0, losses)
         losses = smoothed
-    losses = losses + z_coeff * (shift + log_sum) * (shift + log_sum)
+    losses = losses + formula.z_coeff * (shift + log_sum) * (shift + log_sum)
 
     # A label out of range makes the gradient NaN too, which a loss scaler will see.
     poison = torch.ones_like(losses).where(is_class | is_ignored, torch.nan)
-    statistics = torch.stack([shift, exp_sum * poison]).detach().contiguous()
-    argmax = whole[4].where(exp_sum > 0, -1).long() if problem.return_argmax else None
-    return (losses * poison).masked_fill(is_ignored, 0).contiguous(), statistics, argmax
+    losses = (losses * poison).masked_fill(is_ignored, 0).contiguous()
+    statistics, argmax, entropy = [shift, exp_sum * poison], None, None
+    if problem.return_argmax:
+        argmax = whole[4].where((exp_sum > 0) & (whole[0] > -torch.inf), -1).long()
+    if problem.options.return_entropy:
+        statistics.append(whole[5].to(dtype) / exp_sum)
+        entropy = (log_sum - statistics[-1]).masked_fill(is_ignored, 0).contiguous()
+    return losses, torch.stack(statistics).detach().contiguous(), argmax, entropy
 
 
 def _summary(
-    problem: ForwardProblem | LinearForwardProblem, classes: slice, logits: Tensor, labels: Tensor
+    problem: ForwardProblem | LinearForwardProblem,
+    formula: _Formula,
+    classes: slice,
+    logits: Tensor,
+    labels: Tensor,
 ) -> Tensor:
-    """The largest logit, the sum of exps, the sum of logits, the label's logit or 0, the argmax."""
+    """The largest x, the sum of exps, the sum of z, the label's z or 0, and the argmax.
+
+    For the entropy, the sum of each exp times its distance from the shift follows.
+    """
     first_class, count = problem.options.vocab_start + classes.start, classes.stop - classes.start
     # float32 holds every index below 2^24.
     dtype = torch.float64 if problem.options.vocab_size > 2**24 else arithmetic_dtype(logits.dtype)
     if count == 0:
         nothing = logits.sum(-1, dtype=dtype)
-        return torch.stack([nothing.detach() - torch.inf, nothing, nothing, nothing, nothing])
+        others = [nothing] * (4 + problem.options.return_entropy)
+        return torch.stack([nothing.detach() - torch.inf, *others])
 
     argmax = logits.argmax(-1) + first_class if problem.return_argmax else torch.zeros_like(labels)
     x = logits.to(dtype)
     if x.requires_grad:  # the gradient of an ignored row is zero even if it holds NaN
         x = x.detach().where((labels == problem.options.ignore_index)[..., None], x)
-    largest = x.detach().amax(-1)
-    exp_sum = (x - _shift_for(largest)[..., None]).exp().sum(-1)
+    largest, z = x.detach().amax(-1), formula.z_of(x)
+    distances = z - formula.shift_for(largest)[..., None]
+    exps = distances.exp()
     column = labels.long() - first_class
-    label_logit = x.gather(-1, column.clamp(0, count - 1)[..., None])[..., 0]
-    label_logit = label_logit.where((column >= 0) & (column < count), 0)
-    logit_sum = x.sum(-1) if problem.smooths else torch.zeros_like(largest)
-    return torch.stack([largest, exp_sum, logit_sum, label_logit, argmax.to(dtype)])
+    label_z = z.gather(-1, column.clamp(0, count - 1)[..., None])[..., 0]
+    label_z = label_z.where((column >= 0) & (column < count), 0)
+    logit_sum = z.sum(-1) if problem.smooths else torch.zeros_like(largest)
+    fields = [largest, exps.sum(-1), logit_sum, label_z, argmax.to(dtype)]
+    if problem.options.return_entropy:
+        fields.append((exps * _floored(distances)).sum(-1))
+    return torch.stack(fields)
 
 
-def _merged(summaries: Tensor) -> Tensor:
-    largest, exp_sum, logit_sum, label_logit, argmax = summaries.unbind(1)
+def _merged(formula: _Formula, summaries: Tensor) -> Tensor:
+    largest, exp_sum, logit_sum, label_z, argmax, *for_entropy = summaries.unbind(1)
     of_all = largest.detach().amax(0)
-    exp_sum = exp_sum * (largest.detach() - _shift_for(of_all)).exp()
+    step = formula.z_of(largest.detach()) - formula.shift_for(of_all)
     argmax = argmax.detach().where(largest == of_all, torch.inf).amin(0)
-    return torch.stack([of_all, exp_sum.sum(0), logit_sum.sum(0), label_logit.sum(0), argmax])
+    fields = [of_all, (exp_sum * step.exp()).sum(0), logit_sum.sum(0), label_z.sum(0), argmax]
+    fields += [((each + exp_sum * _floored(step)) * step.exp()).sum(0) for each in for_entropy]
+    return torch.stack(fields)
 
 
-def _shift_for(largest: Tensor) -> Tensor:
-    """It is never -inf, so that -inf logits give 0 and not NaN."""
-    return largest.detach().clamp(min=torch.finfo(largest.dtype).min)
+def _floored(distances: Tensor) -> Tensor:
+    """Their exp is 0 long before the floor, even in float64, and 0 * -inf is NaN."""
+    return distances.clamp(min=-1000)
 
 
 class _RowGradients(NamedTuple):
     """Each tensor has a last dimension of one, to go with a slice of logits."""
 
-    problem: CrossEntropyProblem
+    formula: _Formula
     loss_grad: Tensor
-    shift: Tensor
-    exp_sum: Tensor
+    entropy_grad: Tensor | None
     labels: Tensor
     is_zero: Tensor
-    smoothing: Float
-    z_coeff: Float
+    shift: Tensor
+    exp_sum: Tensor
+    mean_distance: Tensor  # of use only with `entropy_grad`
 
     @classmethod
     def of(
         cls,
-        problem: CrossEntropyProblem,
+        formula: _Formula,
         loss_grad: Tensor,
+        entropy_grad: Tensor | None,
         statistics: Tensor,
         labels: Tensor,
-        label_smoothing: Float,
-        z_coeff: Float,
     ) -> "_RowGradients":
         loss_grad, labels = loss_grad[..., None], labels[..., None]
-        shift, exp_sum = statistics.detach()[..., None]
-        # A sound row is left in even if its incoming gradient is 0, for a derivative by that.
-        is_zero = (labels == problem.options.ignore_index) | (loss_grad == 0) & ~(exp_sum > 0)
-        shift, exp_sum = shift.masked_fill(is_zero, 0), exp_sum.masked_fill(is_zero, 1)
-        return cls(problem, loss_grad, shift, exp_sum, labels, is_zero, label_smoothing, z_coeff)
+        columns = statistics.detach()[..., None]
+        shift, exp_sum, mean_distance = columns[0], columns[1], columns[-1]
+        is_unused = loss_grad == 0
+        if entropy_grad is not None:
+            entropy_grad = entropy_grad[..., None]
+            is_unused = is_unused & (entropy_grad == 0)
+        # A sound row is left in even if its incoming gradients are 0, for a derivative by those.
+        is_zero = (labels == formula.problem.options.ignore_index) | is_unused & ~(exp_sum > 0)
+        shift, mean_distance = shift.masked_fill(is_zero, 0), mean_distance.masked_fill(is_zero, 0)
+        exp_sum = exp_sum.masked_fill(is_zero, 1)
+        return cls(formula, loss_grad, entropy_grad, labels, is_zero, shift, exp_sum, mean_distance)
 
     def following(self, slices: Slices) -> "_RowGradients":
-        """Connects the saved sum to the logits, as a second derivative needs."""
-        if self.problem.classes < self.problem.options.vocab_size:
+        """Connects the saved statistics to the logits, as a second derivative needs."""
+        problem = self.formula.problem
+        if problem.classes < problem.options.vocab_size:
             raise NotImplementedError(
                 "the cross entropy has no second derivative with a group; expected group=None"
             )
-        again = torch.cat([self._exp(logits).sum(-1, keepdim=True) for _, logits in slices], -1)
-        return self._replace(exp_sum=self.exp_sum + (again - again.detach()).sum(-1, keepdim=True))
+        exp_sum = distance_sum = torch.zeros_like(self.exp_sum)
+        for _, logits in slices:
+            distances = self.formula.z_of(self._widened(logits)) - self.shift
+            exp_sum = exp_sum + distances.exp().sum(-1, keepdim=True)
+            if self.entropy_grad is not None:
+                weighed = distances.exp() * _floored(distances)
+                distance_sum = distance_sum + weighed.sum(-1, keepdim=True)
+        exp_sum = self.exp_sum + (exp_sum - exp_sum.detach())
+        mean = distance_sum / exp_sum
+        return self._replace(
+            exp_sum=exp_sum, mean_distance=self.mean_distance + (mean - mean.detach())
+        )
 
     def of_logits(self, classes: slice, logits: Tensor) -> Tensor:
-        options = self.problem.options
+        formula, x = self.formula, self._widened(logits)
+        options, smoothing = formula.problem.options, formula.label_smoothing
         own = torch.arange(classes.start, classes.stop, device=logits.device)
         is_label = own + options.vocab_start == self.labels
-        scale = (1 + 2 * self.z_coeff * (self.shift + self.exp_sum.log())) / self.exp_sum
-        grad = self._exp(logits) * scale - self.smoothing / options.vocab_size
-        grad = self.loss_grad * (grad - (1 - self.smoothing)).where(is_label, grad)
-        return grad.masked_fill(self.is_zero, 0).to(logits.dtype)
+        distances = formula.z_of(x) - self.shift
+        exps = distances.exp()
+        scale = (1 + 2 * formula.z_coeff * (self.shift + self.exp_sum.log())) / self.exp_sum
+        grad = exps * scale - smoothing / options.vocab_size
+        grad = self.loss_grad * (grad - (1 - smoothing)).where(is_label, grad)
+        if self.entropy_grad is not None:
+            surprise = self.mean_distance - _floored(distances)
+            grad = grad + self.entropy_grad / self.exp_sum * exps * surprise
+        return formula.to_gradient_of(x, grad).masked_fill(self.is_zero, 0)
 
-    def _exp(self, logits: Tensor) -> Tensor:
-        return (logits.masked_fill(self.is_zero, 0).to(self.shift.dtype) - self.shift).exp()
+    def _widened(self, logits: Tensor) -> Tensor:
+        return logits.masked_fill(self.is_zero, 0).to(self.shift.dtype)

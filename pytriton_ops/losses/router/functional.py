@@ -84,6 +84,6 @@ def router_losses(
         topk,
         checked_float("aux_coeff", aux_coeff, logits),
         name_of(group),
-        torch.is_grad_enabled(),
+        running_counts is not None and torch.is_grad_enabled(),
     )
     return RouterLosses(aux, z, counts[0] if sequence_ids is None else counts)

@@ -16,14 +16,33 @@ from tests.norm.compiled import DEVICES, info
 
 
 def binaries(
-    backend, arch, dtype=torch.bfloat16, words=131072, *, smoothing=True, argmax=True, offset=0
+    backend,
+    arch,
+    dtype=torch.bfloat16,
+    words=131072,
+    *,
+    smoothing=True,
+    argmax=True,
+    offset=0,
+    transformed=False,
+    entropy=False,
 ):
-    """The scan, the finish and the backward."""
-    logits, labels = info((256, words), dtype, offset=offset), info((256,), torch.int64)
-    numbers = Number("label_smoothing", is_zero=not smoothing), Number("z_coeff")
-    shared = logits, labels, *numbers, Options(-100, 0, words, backend)
+    """The scan, the finish and the backward. `transformed` logits have a scale and a cap."""
+    of_tokens = info((256,), torch.float32)
+    shared = {
+        "logits": info((256, words), dtype, offset=offset),
+        "labels": info((256,), torch.int64),
+        "label_smoothing": Number("label_smoothing", is_zero=not smoothing),
+        "z_coeff": Number("z_coeff"),
+        **{name: Number(name, is_zero=not transformed) for name in ("logit_scale", "softcap")},
+        "options": Options(-100, 0, words, backend, entropy),
+    }
+    saved = {
+        "loss_grad": of_tokens,
+        "entropy_grad": of_tokens if entropy else None,
+        "statistics": info((2 + entropy, 256), torch.float32),
+    }
     steps = Plan(DEVICES[arch], backend)
-    plan.forward(ForwardProblem(*shared, argmax, Merging(None)), steps)
-    saved = info((256,), torch.float32), info((2, 256), torch.float32)
-    plan.backward(BackwardProblem(*saved, *shared), steps)
+    plan.forward(ForwardProblem(**shared, return_argmax=argmax, merging=Merging(None)), steps)
+    plan.backward(BackwardProblem(**shared, **saved), steps)
     return [compile_variant(launch.kernel, arch) for launch in steps.launches]

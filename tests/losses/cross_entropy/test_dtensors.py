@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 
 from pytriton_ops import cross_entropy, linear_cross_entropy
+from tests.losses.cross_entropy import every_option
 from tests.losses.cross_entropy.reference import (
     OPTIONS,
     assert_linear_right,
@@ -71,6 +72,29 @@ def layer_matches(mesh, rows, words, hidden_at, weight_at, function=linear_cross
     for given, of_grad in zip(weight_at, found[-1].placements, strict=True):
         assert given == of_grad or (given, of_grad) == (R, Partial())
     assert_linear_right([whole(each) for each in found], *arguments, **OPTIONS)
+
+
+def every_option_reaches_the_shards(mesh, hidden_at, weight_at, wrap=lambda function: function):
+    layer = every_option.Layer.draw(5, 41, torch.bfloat16)
+    tokens = [R if each == Shard(1) else each for each in hidden_at]
+    sharded = layer._replace(
+        hidden=split(layer.hidden, mesh, *hidden_at),
+        weight=split(layer.weight, mesh, *weight_at),
+        bias=split(layer.bias, mesh, *weight_at),
+        grads=[split(each, mesh, *tokens) for each in layer.grads],
+    )
+    options = {"skip_ignored": True, "logits_dtype": torch.float32, "max_kept_bytes": 0}
+    found = sharded.step(wrap(linear_cross_entropy), **options, **every_option.FORMULA)
+    # Ranks that share out the tokens or the vocabulary each round their share of a gradient.
+    layer.assert_right([whole(each) for each in found], roundings=3, **every_option.FORMULA)
+
+    logits = layer.hidden.float() @ layer.weight.float().T
+    grads = [split(each, mesh, *[R] * mesh.ndim) for each in layer.grads]
+    given = split(logits, mesh, *[R] * (mesh.ndim - 1), Shard(1)), layer.labels, grads
+    found = every_option.step(*given, wrap(cross_entropy), **every_option.FORMULA)
+    true = every_option.expected(logits, layer.labels, layer.grads, **every_option.FORMULA)
+    for ours, exact in zip(found, true, strict=True):
+        assert_accurate(whole(ours), exact)
 
 
 def only_summaries_are_gathered(mesh):
@@ -150,6 +174,9 @@ def on_one_dimension(_rank, ranks):
             layer_matches(mesh, (5,), 41, [hidden_at], [weight_at])
     layer_matches(mesh, (5,), 1, [R], [Shard(0)])
     layer_matches(mesh, (9,), 5, [Shard(0)], [Shard(0)])  # here the weight is the one gathered
+    every_option_reaches_the_shards(mesh, [R], [Shard(0)])
+    every_option_reaches_the_shards(mesh, [Shard(0)], [R])
+    every_option_reaches_the_shards(mesh, [R], [Shard(0)], compiled)
     only_summaries_are_gathered(mesh)
     a_sum_of_logits_is_finished_first(mesh)
     fsdp_averages_the_ranks_batches(mesh, mesh)

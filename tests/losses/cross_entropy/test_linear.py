@@ -30,7 +30,7 @@ def products_in(seen):
 def test_several_slices(any_backend, dtype):
     arguments = linear_inputs((2, 5), 16, WORDS + 1, dtype)
     with record() as seen:
-        found = linear_step(*arguments, backend=any_backend, **EVERYTHING)
+        found = linear_step(*arguments, backend=any_backend, max_kept_bytes=0, **EVERYTHING)
     assert_linear_right(found, *arguments, **OPTIONS)
     assert [each.dtype for each in found] == [torch.float32, torch.int64, dtype, dtype]
     kernels = ["scan"] * SLICES + ["finish"] + ["backward"] * SLICES
@@ -118,16 +118,20 @@ def test_megatrons_main_grad_is_told_of_it(backend):
 
 
 @pytest.mark.parametrize("wanted", [["hidden"], ["weight"], ["hidden", "weight"]])
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_gradient_that_is_not_wanted_costs_no_product(backend, wanted, is_frozen):
+@pytest.mark.parametrize(
+    ("is_frozen", "budget"), [(False, 0), (True, 0), (False, None), (True, None)]
+)
+def test_a_gradient_that_is_not_wanted_costs_no_product(backend, wanted, is_frozen, budget):
     hidden, weight, labels, loss_grad = arguments = linear_inputs((6,), 16, WORDS, torch.bfloat16)
     leaves = {"hidden": hidden, "weight": weight}
     for name, leaf in leaves.items():
         leaf.requires_grad_(name in wanted or not is_frozen)
     with record() as seen:
-        losses = linear_cross_entropy(hidden, weight, labels, backend=backend)
+        losses = linear_cross_entropy(
+            hidden, weight, labels, max_kept_bytes=budget, backend=backend
+        )
         losses.backward(loss_grad, inputs=None if is_frozen else [leaves[name] for name in wanted])
-    assert products_in(seen) == SLICES * (2 + len(wanted))
+    assert products_in(seen) == (1 + len(wanted) if budget is None else SLICES * (2 + len(wanted)))
     true = dict(zip(leaves, linear_expected(*arguments)[1:], strict=True))
     for name in wanted:
         assert_accurate(leaves[name].grad, true[name], name)
@@ -193,7 +197,23 @@ def test_autocast_casts_both_as_for_a_linear_layer(any_backend):
         with torch.autocast("cuda", torch.bfloat16):
             return linear_cross_entropy(*arguments, backend=any_backend)
 
-    for found, same in zip(
-        linear_step(hidden, weight.float(), *rest, under_autocast), expected, strict=True
+    for dtype in torch.float32, torch.float16:
+        *found, weight_grad = linear_step(hidden, weight.to(dtype), *rest, under_autocast)
+        for ours, same in zip(found, expected, strict=False):
+            assert_same_bits(ours, same)
+        assert weight_grad.dtype == dtype
+        if dtype == torch.float16 and any_backend != "torch":  # a bf16 product, as in F.linear
+            assert_same_bits(weight_grad, expected[-1].half())
+        else:
+            assert_accurate(weight_grad, linear_expected(hidden, weight, *rest)[2])
+
+
+def test_under_autocast_no_copy_of_the_weight_is_kept(any_backend):
+    hidden, weight, labels, _ = linear_inputs((6,), 16, WORDS)
+    saved = []
+    with (
+        torch.autocast("cuda", torch.bfloat16),
+        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
     ):
-        assert_same_bits(found.float(), same.float())
+        linear_cross_entropy(hidden, weight.requires_grad_(), labels, backend=any_backend)
+    assert [each.data_ptr() for each in saved if each.shape == weight.shape] == [weight.data_ptr()]

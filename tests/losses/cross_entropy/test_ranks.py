@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pytriton_ops import cross_entropy, linear_cross_entropy, mtp_targets, router_losses
+from tests.losses.cross_entropy import every_option
 from tests.losses.cross_entropy.reference import (
     OPTIONS,
     assert_linear_right,
@@ -157,6 +158,22 @@ def only_a_slices_first_call_waits_and_none_warns(_rank, _ranks):
         step(*arguments, group=dist.group.WORLD)
 
 
+def every_option_holds_over_the_ranks(rank, ranks, backend, valid):
+    """The second rank's last classes are padding."""
+    layer, classes = every_option.Layer.draw(300, 2 * 2100), 4190
+    layer.labels.clamp_(max=classes - 1)[valid:] = -100
+    own = layer._replace(weight=layer.weight.chunk(ranks)[rank], bias=layer.bias.chunk(ranks)[rank])
+    options = {"group": dist.group.WORLD, "vocab_size": classes, "backend": backend}
+    options |= {**every_option.FORMULA, "skip_ignored": True, "max_kept_bytes": 256 * 4 * 1000}
+    (*found, hidden_grad, weight_grad, bias_grad), entered = collectives(own.step, **options)
+    assert entered == [torch.int32]
+    grads = [torch.cat(of_all_ranks(each)) for each in (weight_grad, bias_grad)]
+    unpadded = layer._replace(weight=layer.weight[:classes], bias=layer.bias[:classes])
+    found += [summed(hidden_grad), *(grad[:classes] for grad in grads)]
+    unpadded.assert_right(found, **every_option.FORMULA)
+    assert not any(grad[classes:].any() for grad in grads)
+
+
 def with_a_reused_group_name(rank, _ranks, folder):
     """The first rank gives the same arguments each time."""
     logits, labels, loss_grad = inputs(4, 12)
@@ -207,5 +224,7 @@ def test_two_ranks():
             (logits_match, backend, [0, 300], 300),
             (the_output_layer_matches, backend, 4190),
             (the_output_layer_matches, backend, 2090),
+            (every_option_holds_over_the_ranks, backend, 20),
+            (every_option_holds_over_the_ranks, backend, 0),
         ]
     on_ranks(2, *checks)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pytriton_ops import cross_entropy
 from tests.losses.cross_entropy.compiled import binaries
 from tests.losses.cross_entropy.reference import inputs, step
 from tests.losses.test_machine_code import assert_no_spills, load_batches
@@ -20,6 +21,26 @@ from tests.support.long import long_except
 def test_the_hungriest_variants_do_not_spill(backend, arch):
     """tests/long has all the others."""
     assert_no_spills(binaries(backend, arch))
+
+
+@pytest.mark.parametrize("arch", long_except(DEVICES, 90))
+@pytest.mark.parametrize("with_more", long_except([False, True], True))
+def test_a_cap_and_the_entropy_do_not_spill(backend, arch, with_more):
+    others = {"smoothing": with_more, "argmax": with_more}
+    found = binaries(backend, arch, transformed=True, entropy=True, **others)
+    assert_no_spills(found)
+    assert not any("TANH" in line for binary in found for line in machine_code(binary))
+
+
+@pytest.mark.simulator
+def test_a_cap_and_the_entropy_cost_no_traffic(backend):
+    logits, labels, _ = inputs(8, 65536, dtype=torch.bfloat16)
+    options = {"softcap": 30.0, "logit_scale": 0.5, "return_entropy": True, "backend": backend}
+    with record() as seen:
+        results = cross_entropy(logits.requires_grad_(), labels.abs(), **options)
+        torch.autograd.grad(results, logits, results)
+    moved = sum(launch.bytes_read + launch.bytes_written for launch in seen.launches)
+    assert len(seen.launches) == 3 and 6 <= moved / logits.numel() <= 6.1
 
 
 def test_64_kib_are_in_flight_per_sm_in_both_passes(backend):

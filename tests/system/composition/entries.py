@@ -63,7 +63,7 @@ def from_table(name, options=None, more=dict, number=NUMBER, **fields):
         drawn = operation.inputs(size, **options).tensors | more()
         return {name: tensor for name, tensor in drawn.items() if name not in options}
 
-    number, has_product = number if changing else None, name == "linear_cross_entropy"
+    number, has_product = number if changing else None, name.startswith("linear_cross_entropy")
     return Entry(call, tensors, number=number, follows_autocast=has_product, **fields)
 
 
@@ -209,6 +209,9 @@ ENTRIES = {name: from_table(name) for name in OPERATIONS if name in FIRST_ENTRIE
         lambda: {name: token_losses(1, TOKENS) for name in ("first", "second")} | mtp_targets(),
     ),
     "linear_cross_entropy into a buffer": adding_into("linear_cross_entropy", zeros(WIDTH, 32)),
+    "linear_cross_entropy with every option": from_table(
+        "linear_cross_entropy, capped and in part kept", {"skip_ignored": True}
+    ),
     "sequence_ids_from_cu_seqlens": Entry(
         lambda backend, number, cu_seqlens: ops.sequence_ids_from_cu_seqlens(cu_seqlens, TOKENS),
         boundaries,

@@ -26,7 +26,7 @@ def cross_entropy(backend, rows=1, classes=1):
 
 def linear_cross_entropy(backend, classes):
     return ops.linear_cross_entropy(
-        trained(1, 1), trained(classes, 1), integers(1), backend=backend
+        trained(1, 1), trained(classes, 1), integers(1), max_kept_bytes=0, backend=backend
     )
 
 

@@ -76,10 +76,11 @@ def test_cross_entropy(backend, vocabulary):
 
 
 def check_linear(arguments, backend):
-    with record() as seen:
-        found = entropy.linear_step(*arguments, backend=backend)
-    assert set(seen.kernel_names) == ENTROPY_KERNELS
-    entropy.assert_linear_right(found, *arguments)
+    for budget in 0, None:
+        with record() as seen:
+            found = entropy.linear_step(*arguments, max_kept_bytes=budget, backend=backend)
+        assert set(seen.kernel_names) == ENTROPY_KERNELS
+        entropy.assert_linear_right(found, *arguments)
 
 
 @pytest.mark.parametrize("vocabulary", distinct("vocabulary"))
