@@ -30,6 +30,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--no-cross-entropy", action="store_true", help="leave Megatron's cross entropy alone"
     )
     parser.add_argument(
+        "--max-kept-bytes",
+        type=int,
+        metavar="N",
+        help="the logits that linear may keep in each call, which need no fourth product",
+    )
+    parser.add_argument(
         "--backend", choices=BACKENDS, help="by default PYTRITON_OPS_BACKEND, else the best"
     )
     parser.add_argument(
@@ -43,15 +49,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def options_of(parser: argparse.ArgumentParser, parsed: argparse.Namespace) -> dict[str, Any]:
     if parsed.cross_entropy and not parsed.megatron:
         parser.error("--cross-entropy is given with --no-megatron; expected only one of them")
+    if (budget := parsed.max_kept_bytes) is not None and budget < 0:
+        parser.error(f"--max-kept-bytes is {budget}; expected at least 0")
     form = None if parsed.no_cross_entropy else parsed.cross_entropy or "logits"
     switches = {name: getattr(parsed, name) for name in _SWITCHES}
-    return {**switches, "cross_entropy": form, "backend": parsed.backend}
+    return {**switches, "cross_entropy": form, "max_kept_bytes": budget, "backend": parsed.backend}
 
 
 def to_variable(options: dict[str, Any]) -> str:
     flags = [f"--no-{name.replace('_', '-')}" for name in _SWITCHES if not options[name]]
     if (form := options["cross_entropy"]) != "logits":
         flags.append(f"--cross-entropy={form}" if form else "--no-cross-entropy")
+    if options["max_kept_bytes"] is not None:
+        flags.append(f"--max-kept-bytes={options['max_kept_bytes']}")
     if options["backend"]:
         flags.append(f"--backend={options['backend']}")
     return " ".join(flags) or "1"

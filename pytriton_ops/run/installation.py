@@ -15,7 +15,7 @@ from pytriton_ops.run import exit_report, flags
 from pytriton_ops.run.imports import when_imported
 from pytriton_ops.run.targets import TARGETS, Target
 from pytriton_ops.runtime.backends import Backend, check_backend_name
-from pytriton_ops.runtime.checks import check_choice
+from pytriton_ops.runtime.checks import check_choice, check_integer
 
 
 class Installation:
@@ -99,6 +99,7 @@ def install(
     megatron: bool = True,
     router: bool = True,
     cross_entropy: str | None = "logits",
+    max_kept_bytes: int | None = None,
     backend: Backend | None = None,
     self_check: bool = True,
 ) -> Installation:
@@ -113,6 +114,7 @@ def install(
         router: False leaves Megatron's router losses alone.
         cross_entropy: "logits" fuses Megatron's cross entropy, and None leaves it. "linear" also
             saves the logits' memory, and costs a fourth matrix product.
+        max_kept_bytes: The budget of logits that "linear" keeps in each call; in Megatron, 0.
         backend: "cuda", "triton" or "torch". By default `PYTRITON_OPS_BACKEND`, else the best.
         self_check: Whether each part compares itself with the stock code, once.
     """
@@ -121,6 +123,8 @@ def install(
         check_choice(name, value, (True, False))
     check_choice("cross_entropy", cross_entropy, (*flags.FORMS, None))
     check_backend_name(backend)
+    if max_kept_bytes is not None:
+        check_integer("max_kept_bytes", max_kept_bytes, 0)
     if cross_entropy == "linear" and not megatron:
         raise ValueError("cross_entropy is 'linear' and megatron is False; expected only one")
 
@@ -128,7 +132,8 @@ def install(
         _installations[-1].undo()
     else:
         exit_report.print_at_exit(_installations)
-    installation = Installation({**switches, "cross_entropy": cross_entropy, "backend": backend})
+    of_losses = {"cross_entropy": cross_entropy, "max_kept_bytes": max_kept_bytes}
+    installation = Installation({**switches, **of_losses, "backend": backend})
     _installations.append(installation)
     installation._start()
     return installation

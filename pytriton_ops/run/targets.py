@@ -25,7 +25,7 @@ TARGETS = (
         "the losses and loss scales of Megatron",
         "megatron.core",
         "pytriton_ops.integrations.megatron.patching",
-        ("backend", "self_check", "cross_entropy"),
+        ("backend", "self_check", "cross_entropy", "max_kept_bytes"),
     ),
     Target(
         "router",

@@ -67,10 +67,14 @@ COMMON = {"backend": None, "self_check": True}
 STOCK = [None, None, None]
 
 
-def patched(cross_entropy="logits", **options):
+def patched(cross_entropy="logits", max_kept_bytes=None, **options):
     """What `state()` gives under these options."""
     common = {**COMMON, **options}
-    return [common, {**common, "cross_entropy": cross_entropy}, common]
+    return [
+        common,
+        {**common, "cross_entropy": cross_entropy, "max_kept_bytes": max_kept_bytes},
+        common,
+    ]
 
 
 def write(path, text=""):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
@@ -32,11 +33,12 @@ class FusedCrossEntropy:
     def __init__(self, patch: Patch, part: Part, backend: Any, check: bool) -> None:
         self.backend, self.check, self._part = backend, check, part
         self._linear_part: Part | None = None
+        self._max_kept_bytes = 0
         self.stock = LanguageModule.compute_language_model_loss
         patch.replace(part, LanguageModule, "compute_language_model_loss", self._ours_or_stock)
         self._replacement = LanguageModule.compute_language_model_loss
 
-    def add_linear_form(self, patch: Patch, part: Part) -> None:
+    def add_linear_form(self, patch: Patch, part: Part, max_kept_bytes: int) -> None:
         gpt = find("models.gpt.gpt_model:GPTModel")
         if not takes(gpt._postprocess, "output_processor"):
             reason = "this GPTModel takes no output_processor, so the logits form runs"
@@ -49,7 +51,7 @@ class FusedCrossEntropy:
             if model is not None:
                 signature = inspect.signature(getattr(model, method))
                 patch.replace(part, model, method, partial(self._with_output_processor, signature))
-        self._linear_part = part
+        self._linear_part, self._max_kept_bytes = part, max_kept_bytes
 
     def _ours_or_stock(
         self,
@@ -126,6 +128,7 @@ class FusedCrossEntropy:
         hidden: Tensor,
         weight: Tensor | None,
         labels: Tensor,
+        scale_logits: Callable[[Tensor], Tensor] | None = None,
         return_argmax: bool = False,
     ) -> Any:
         """The layer is still called, with the loss in place of its product.
@@ -133,7 +136,7 @@ class FusedCrossEntropy:
         The data-parallel wrapper's hooks must run: they gather the weight, or wait for it.
         """
 
-        def loss(*, input: Tensor, weight: Tensor, **settings: Any) -> Tensor:
+        def loss(*, input: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> Tensor:
             group = settings["tp_group"]
             # Each of these sums the ranks' shares of the hidden state's gradient.
             if settings["sequence_parallel"]:
@@ -142,7 +145,11 @@ class FusedCrossEntropy:
                 input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
             fuses = settings["gradient_accumulation_fusion"]
             into = fused_destination(weight) if fuses else None
-            options = self._options(group, return_argmax)
+            options = self._options(group, return_argmax) | {
+                "bias": bias if bias is None else scaled(bias),
+                "logits_dtype": settings.get("output_dtype"),
+                "max_kept_bytes": self._max_kept_bytes,
+            }
             found = part.run(
                 linear_cross_entropy, input, weight, labels.T, weight_grad_into=into, **options
             )
@@ -153,9 +160,11 @@ class FusedCrossEntropy:
         assert self._linear_part is not None
         part = self._linear_part
         predictions: list[Tensor] = []
+        # The scale of the logits is a number, so it may as well come before the product.
+        scaled = scale_logits or (lambda tensor: tensor)
         layer._forward_impl = loss
         try:
-            losses, _ = layer(hidden, weight=weight, runtime_gather_output=False)
+            losses, _ = layer(scaled(hidden), weight=weight, runtime_gather_output=False)
         finally:
             del layer._forward_impl
         return _batch_first((losses, *predictions) if return_argmax else losses)
@@ -170,8 +179,7 @@ class FusedCrossEntropy:
         scale_logits: Callable[[Tensor], Tensor],
         **_: Any,
     ) -> Tensor:
-        # The scale of the logits is a number, so it may as well come before the product.
-        return self.through_layer(output_layer, scale_logits(hidden_states), output_weight, labels)
+        return self.through_layer(output_layer, hidden_states, output_weight, labels, scale_logits)
 
     def _options(self, group: Any, return_argmax: bool = False) -> dict[str, Any]:
         own = {"backend": self.backend, "check": self.check, "allow_unknown_labels": True}
@@ -202,12 +210,12 @@ class FusedCrossEntropy:
             return "the model's own compute_language_model_loss"
         if scale_logits is not None and not user_code.is_megatrons(scale_logits):
             return "the model's own _scale_logits"
+        dtype = getattr(layer, "output_dtype", None)
         reasons = {
-            "the output layer's bias": layer.bias is not None,
             "defer_embedding_wgrad_compute": layer.config.defer_embedding_wgrad_compute,
             "generalized tensor parallelism": getattr(layer, "gtp_remat_size", 1) > 1,
-            "logit_dtype": getattr(layer, "output_dtype", None)
-            not in (None, layer.config.params_dtype),
+            f"a logit_dtype of {dtype}": dtype
+            not in (None, layer.config.params_dtype, torch.float32),
             "config_logger_dir": bool(getattr(layer.config, "config_logger_dir", "")),
             f"an observer of {logits_name}": _is_observing(logits_name),
         }

@@ -55,8 +55,10 @@ def compare_linear_form(
     if layer.sequence_parallel:
         hidden = hidden.chunk(group.size())[group.rank()]
     generator.manual_seed(1 + group.rank())
+    bias = None if layer.bias is None else exact(_SHARD).requires_grad_()
     layer = stand_in(
         layer,
+        bias=bias,
         input_size=_HIDDEN,
         output_size_per_partition=_SHARD,
         gradient_accumulation_fusion=False,
@@ -86,6 +88,7 @@ def compare_linear_form(
     hidden, weight = hidden.clone().requires_grad_(), exact(_SHARD, _HIDDEN).requires_grad_()
     losses = fused.through_layer(layer, hidden, weight, labels), stock(hidden, weight)
     leaves = {"the hidden states": hidden, "the weight": weight}
+    leaves |= {} if bias is None else {"the bias": bias}
     return with_gradients("the loss", losses, leaves, _token_weights(labels))
 
 

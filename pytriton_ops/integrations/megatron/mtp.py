@@ -132,10 +132,8 @@ class _Head:
         """The [b, s] losses of one depth and, in training, its (correct, total) predictions."""
         labels, logits = targets.labels[depth], None
         if self.linear:
-            states = states if self.scale_logits is None else self.scale_logits(states)
-            loss = partial(
-                self.linear.through_layer, self.output_layer, states, self.weight, labels
-            )
+            through_layer = partial(self.linear.through_layer, self.output_layer, states)
+            loss = partial(through_layer, self.weight, labels, self.scale_logits)
         else:
             logits = self._logits(depth, states)
             loss = partial(self.cross_entropy, labels, logits)

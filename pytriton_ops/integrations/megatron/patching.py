@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from pytriton_ops.integrations.megatron.features import find
 from pytriton_ops.integrations.megatron.stage_output import device_for_loss_scales
@@ -12,17 +12,26 @@ from pytriton_ops.integrations.part import Part
 from pytriton_ops.integrations.patch import Patch, patch_in_place
 from pytriton_ops.runtime import torch_private
 from pytriton_ops.runtime.backends import check_backend_name
-from pytriton_ops.runtime.checks import check_choice
+from pytriton_ops.runtime.checks import check_choice, check_integer
 
 Form = Literal["logits", "linear"]
 LIBRARY = "Megatron"
 _EXACT_SUMS = "the finish of exact sums"
 
 
+class _Losses(NamedTuple):
+    mtp_loss: bool
+    form: Form | None
+    max_kept_bytes: int
+    check: bool
+    backend: str | None
+
+
 def patch(
     *,
     mtp_loss: bool = True,
     cross_entropy: Form | None = None,
+    max_kept_bytes: int = 0,
     check: bool = False,
     backend: str | None = None,
     self_check: bool = True,
@@ -36,6 +45,8 @@ def patch(
         cross_entropy: That of the main loss and of the MTP depths. None keeps Megatron's, "logits"
             is `cross_entropy`, and "linear" is `linear_cross_entropy`, which saves the logits'
             memory and costs a fourth matrix product.
+        max_kept_bytes: So many bytes of logits are kept for each head and microbatch in flight, and
+            need no fourth product. It is for "linear".
         check: Synchronise in these losses, and raise for malformed document boundaries, a bad
             weight in the mask, or a label out of range. Without it such boundaries give NaN, and
             the others what they give in Megatron.
@@ -44,14 +55,17 @@ def patch(
     """
     check_backend_name(backend)
     check_choice("cross_entropy", cross_entropy, (*get_args(Form), None))
-    add_parts = partial(_add_parts, cross_entropy, backend, mtp_loss=mtp_loss, check=check)
-    return Patch(add_parts, LIBRARY, self_check=self_check).apply()
+    check_integer("max_kept_bytes", max_kept_bytes, 0)
+    losses = _Losses(mtp_loss, cross_entropy, max_kept_bytes, check, backend)
+    return Patch(partial(_add_parts, losses), LIBRARY, self_check=self_check).apply()
 
 
-def make_patch(*, cross_entropy: Form | None, backend: str | None, self_check: bool) -> Patch:
+def make_patch(
+    *, cross_entropy: Form | None, max_kept_bytes: int | None, backend: str | None, self_check: bool
+) -> Patch:
     """The patch of `install`, not yet applied."""
-    add_parts = partial(_add_parts, cross_entropy, backend, mtp_loss=True, check=False)
-    return Patch(add_parts, LIBRARY, self_check=self_check)
+    losses = _Losses(True, cross_entropy, max_kept_bytes or 0, False, backend)
+    return Patch(partial(_add_parts, losses), LIBRARY, self_check=self_check)
 
 
 @torch_private.run_while_tracing
@@ -60,29 +74,27 @@ def finishes_exact_sums() -> bool:
     return in_place is not None and in_place.report.parts[_EXACT_SUMS].why_absent is None
 
 
-def _add_parts(
-    form: Form | None, backend: str | None, patch: Patch, *, mtp_loss: bool, check: bool
-) -> None:
-    fused = _add_cross_entropy(patch, form, backend, check) if form else None
-    if mtp_loss:
+def _add_parts(losses: _Losses, patch: Patch) -> None:
+    fused = _add_cross_entropy(losses, patch) if losses.form else None
+    if losses.mtp_loss:
         with patch.part("the MTP loss") as part:
             from pytriton_ops.integrations.megatron import mtp_part
 
-            mtp_part.put_in(patch, part, backend=backend, check=check, fused=fused)
+            mtp_part.put_in(patch, part, backend=losses.backend, check=losses.check, fused=fused)
     _add_loss_scales(patch)
     _add_exact_sums(patch)
     _mend_megatron_without_te(patch)
 
 
-def _add_cross_entropy(patch: Patch, form: Form, backend: str | None, check: bool) -> Any:
+def _add_cross_entropy(losses: _Losses, patch: Patch) -> Any:
     fused = None
     with patch.part("the cross entropy") as part:
         from pytriton_ops.integrations.megatron.cross_entropy import FusedCrossEntropy
 
-        fused = FusedCrossEntropy(patch, part, backend, check)
-    if fused and form == "linear":
+        fused = FusedCrossEntropy(patch, part, losses.backend, losses.check)
+    if fused and losses.form == "linear":
         with patch.part("the linear cross entropy") as part:
-            fused.add_linear_form(patch, part)
+            fused.add_linear_form(patch, part, losses.max_kept_bytes)
     return fused
 
 

@@ -18,9 +18,12 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 
 from pytriton_ops import cross_entropy
 from pytriton_ops.integrations.megatron import patch
+from pytriton_ops.integrations.megatron.patching import make_patch
+from pytriton_ops.integrations.megatron.stand_ins import config_with
 from tests.integrations.megatron.heads import Log, run_heads
 from tests.integrations.megatron.support import VOCAB, tiny_config, tiny_gpt, token_losses
 from tests.losses.cross_entropy.reference import inputs, step
+from tests.losses.cross_entropy.test_linear import products_in
 from tests.support.accuracy import FP32_NOISE, relative_rms_error
 from tests.support.device import record
 
@@ -91,9 +94,50 @@ def test_megatrons_mtp_loss_uses_the_logits_form():
 
 def test_an_output_layer_that_needs_its_logits_keeps_them():
     model = gpt()
-    model.output_layer.bias = torch.nn.Parameter(torch.zeros(VOCAB, device="cuda"))
-    with pytest.warns(UserWarning, match="stay whole, because of the output layer's bias"):
+    model.output_layer.config = config_with(model.config, config_logger_dir="logs")
+    with pytest.warns(UserWarning, match="stay whole, because of config_logger_dir"):
         assert compare(model, "linear") == (3, 3)
+
+
+def test_the_output_layers_bias_is_scaled_with_the_logits():
+    model = gpt(use_mup=True, mup_output_mult=0.3)
+    model.output_layer.bias = torch.nn.Parameter(torch.linspace(-0.1, 0.1, VOCAB, device="cuda"))
+    assert compare(model, "linear") == (0, 3)
+    with patch(cross_entropy="linear") as patched:
+        token_losses(model)
+    assert patched.report.parts["the linear cross entropy"].check == "passed"
+
+
+@pytest.mark.parametrize("logit_dtype", [None, torch.float32])
+def test_the_logits_have_the_layers_logit_dtype(logit_dtype):
+    """Megatron's own fp32 product needs TE, so the reference is taken from the hidden state."""
+    model, seen = tiny_gpt(tiny_config(params_dtype=torch.bfloat16)).bfloat16(), {}
+    model.output_layer.output_dtype = logit_dtype
+    model.output_layer.weight.data *= 64  # so that rounding a logit shows
+    model.decoder.register_forward_hook(lambda *given: seen.update(hidden=given[2]))
+    model.register_forward_pre_hook(lambda *given: seen.update(given[2]), with_kwargs=True)
+    with patch(cross_entropy="linear") as patched:
+        losses = token_losses(model)
+    assert not patched.report.parts["the linear cross entropy"].fell_back
+    logits = seen["hidden"].double() @ model.output_layer.weight.double().T
+    true = torch.nn.functional.cross_entropy(
+        logits.permute(1, 2, 0), seen["labels"], reduction="none"
+    )
+    assert (relative_rms_error(losses, true) < FP32_NOISE) == (logit_dtype is not None)
+
+
+def test_no_logits_are_kept_unless_there_is_a_budget():
+    model = gpt()
+
+    def products(patched):
+        with patched, record() as seen:
+            token_losses(model).sum().backward()
+        return products_in(seen)
+
+    linear = {"cross_entropy": "linear", "self_check": False, "backend": None}
+    by_default = products(patch(**linear))
+    assert products(make_patch(**linear, max_kept_bytes=None).apply()) == by_default
+    assert products(patch(**linear, max_kept_bytes=2**20)) == by_default - 3  # one for each head
 
 
 def cap(logits):
