@@ -66,6 +66,9 @@ def forward(problem: ForwardProblem, layout: RowLayout, device: Device, rules: R
         warps = rules.stacked_block_threads // 32
         tile = Tile.of(problem.hidden, columns, warps, _vector(problem, access), rules)
     kernel = tile.kernel("rms_norm_forward")
+    is_fp32_sum = problem.residual and problem.x.dtype.itemsize == 4
+    if is_fp32_sum and tile.pieces > 1 and device.arch in (86, 89):
+        kernel = kernel._replace(max_registers=64)  # or ptxas spills to fit one more block
     return Tiled(kernel, tile.rows, reads_once=problem.hidden <= tile.width)
 
 
