@@ -125,6 +125,8 @@ def placed_parameters(gpt, case):
     numbered = re.compile(r"(decoder\.layers\.|local_experts\.)(\d+)")
     placed = {}
     for name, parameter in gpt.named_parameters():
+        if case.tied and case.mtp and name == "output_layer.weight":
+            continue  # a last stage allocates it, but uses MTP's copy of the embedding
         name = name.replace(".transformer_layer.", ".mtp_model_layer.")  # as 0.16 names it
         name = numbered.sub(lambda match: f"{match[1]}{first_of[match[1]] + int(match[2])}", name)
         placed[
