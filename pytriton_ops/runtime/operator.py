@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from pytriton_ops import _C
@@ -124,7 +124,8 @@ class Operator:
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises what a call would, for a function that has other work to launch first."""
         self.signature.check_types(arguments)
-        self.signature.problem(arguments)
+        are_real = all(type(each) in (Tensor, nn.Parameter) for each in _tensors_in(arguments))
+        self.signature.problem(arguments, with_addresses=are_real)
 
     def through_dispatcher(self, arguments: Sequence[Any]) -> Results:
         for schema, registered in self._registered:

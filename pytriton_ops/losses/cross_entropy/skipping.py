@@ -44,6 +44,8 @@ def without_ignored(
 def _rows_to_keep(labels: Tensor, ignore_index: int) -> Tensor | None:
     """The valid ones, and then ignored ones to round their number up. None stands for all."""
     is_ignored = (labels == ignore_index).flatten()
+    if type(is_ignored) is not Tensor:  # a mode has made it fake
+        return None
     valid = len(is_ignored) - int(is_ignored.sum())
     # Without a row, this rank would not join its group's collective.
     count = max(ceil_div(valid, _ROW_MULTIPLE) * _ROW_MULTIPLE, 1)
