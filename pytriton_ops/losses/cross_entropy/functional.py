@@ -233,7 +233,7 @@ def _budget(given: int | None, hidden: Tensor, weight: Tensor, bias: Tensor | No
         return 0
     if torch.jit.is_tracing():  # whose check traces again without gradients
         return 0
-    usual: Any = torch.sym_max(4 * weight.numel(), _LEAST_DEFAULT_BUDGET)
+    usual = max(4 * weight.numel(), _LEAST_DEFAULT_BUDGET)
     return usual if given is None else given
 
 
