@@ -166,7 +166,8 @@ class Adopted(RMSNorm):
         return *inputs, *[named[name] for name in names]
 
     def _original_can_run(self) -> bool:
-        return self._probed_values == {name: getattr(self, name) for name in self._PROBED}
+        values = {name: getattr(self, name) for name in self._PROBED}
+        return self._probed_values is not None and self._probed_values == values
 
     def _is_left_to_tracer(self) -> bool:
         """A compiler fuses the original's operators with their neighbours, which it cannot do
